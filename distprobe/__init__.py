@@ -1,0 +1,45 @@
+"""Which tensor, on which rank, at which step: the public names.
+
+They load on first use, so that reading a run never imports torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distprobe.analysis.run import Run as Run
+    from distprobe.analysis.run import open_run as open_run
+    from distprobe.format.errors import ConfigError as ConfigError
+    from distprobe.format.errors import DistprobeError as DistprobeError
+    from distprobe.format.errors import DistprobeWarning as DistprobeWarning
+    from distprobe.format.errors import InputError as InputError
+    from distprobe.probe.attach import Probe as Probe
+    from distprobe.probe.attach import attach as attach
+    from distprobe.reference import register_reference as register_reference
+    from distprobe.stats import TensorStats as TensorStats
+    from distprobe.stats import tensor_stats as tensor_stats
+
+_HOMES = {
+    "ConfigError": "format.errors",
+    "DistprobeError": "format.errors",
+    "DistprobeWarning": "format.errors",
+    "InputError": "format.errors",
+    "Probe": "probe.attach",
+    "Run": "analysis.run",
+    "TensorStats": "stats",
+    "attach": "probe.attach",
+    "open_run": "analysis.run",
+    "register_reference": "reference",
+    "tensor_stats": "stats",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distprobe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"distprobe.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

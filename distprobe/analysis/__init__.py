@@ -1,0 +1,1 @@
+"""Reading runs: summary, diagnosis, comparison, report and export."""

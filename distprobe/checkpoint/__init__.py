@@ -1,0 +1,1 @@
+"""Safe checkpoint readers, manifests, verify and diff."""

@@ -1,0 +1,66 @@
+"""The `distprobe` command: picks a subcommand and turns errors into exit status 2.
+
+Each subcommand is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
+Only the one that is asked for is imported.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from distprobe.format.errors import ConfigError, DistprobeError, suggest
+
+COMMANDS = {
+    "merge": "combine a run's shards into its summary, and check its checkpoints",
+    "show": "print a run's tables and coverage",
+    "query": "run SQL over a run's shards, summary and checkpoints",
+    "diagnose": "name what went wrong in a run, root cause first",
+    "compare": "find where two runs part",
+    "report": "write a run's report as one HTML file",
+    "export": "write a run in another tool's format",
+    "steer": "change what a running job captures",
+    "manifest": "hash checkpoints, file by file and tensor by tensor",
+    "verify": "check that a checkpoint is sound and unchanged",
+    "diff": "compare two checkpoints or manifests, tensor by tensor",
+    "slurm": "copy the Slurm batch scripts into a folder",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}; see '{self.prog} --help'")
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = _Parser(prog="distprobe", description="Read runs and check checkpoints.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        parser.error(f"unknown command {argv[0]!r}{suggest(argv[0], COMMANDS).rstrip('?')}")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        if argv and argv[0] == name:
+            module = importlib.import_module(f"distprobe.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(command=module.run)
+    args = parser.parse_args(argv)
+    return int(args.command(args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    try:
+        status = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader (`| head`) has what it wants. Keep Python's own last flush quiet.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (DistprobeError, OSError) as error:
+        print(f"distprobe: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

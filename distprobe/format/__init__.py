@@ -1,0 +1,1 @@
+"""The on-disk format and the vocabulary that writers and readers share."""

@@ -1,0 +1,87 @@
+"""What each attempt was asked to do, and how each of its ranks ended."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distprobe.format.atomic import write_json
+from distprobe.format.errors import InputError
+from distprobe.format.folder import RunFolder
+from distprobe.format.text import read_json
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    """`attempts/NNNN/attempt.json`, written by the first rank to arrive."""
+
+    attempt: int
+    world_size: int
+    started: str = ""
+    command: list[str] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    # The ranks that some probe selects, in range syntax. No other rank owes a row.
+    ranks: str = "all"
+    # job_id, nodes and restart_count, under Slurm.
+    slurm: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class RankRecord:
+    """`attempts/NNNN/rank-NNNNN.json`: one rank's plan, rewritten as the rank goes on."""
+
+    attempt: int
+    rank: int
+    host: str = ""
+    pid: int = 0
+    # "running" until the rank says otherwise: "finished", "failed" or "terminated".
+    status: str = "running"
+    # Seconds since the epoch when this record was written.
+    updated: float = 0.0
+    # For each probe that selects this rank: its kind, steps, ranks, include and exclude.
+    plan: dict[str, dict[str, Any]] = field(default_factory=dict)
+    first_step: int | None = None
+    # The last step that finished, selected or not.
+    last_step: int | None = None
+    # For each include or exclude pattern, whether it matched a name on this rank.
+    patterns: dict[str, bool] = field(default_factory=dict)
+    # Further names of tied weights, each with the name that its rows carry.
+    aliases: dict[str, str] = field(default_factory=dict)
+    rows_written: int = 0
+    rows_dropped: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+_Record = TypeVar("_Record", AttemptRecord, RankRecord)
+
+
+def _read(kind: type[_Record], paths: list[Path]) -> list[_Record]:
+    """Records from the readable `paths`. A rank whose record is damaged shows as having none."""
+    known = {column.name for column in fields(kind)}
+    records = []
+    for path in sorted(paths):
+        with suppress(InputError, TypeError, AttributeError):
+            records.append(kind(**{k: v for k, v in read_json(path).items() if k in known}))
+    return records
+
+
+def read_attempts(folder: RunFolder) -> list[AttemptRecord]:
+    """The run's attempts, oldest first."""
+    return _read(AttemptRecord, list(folder.attempts.glob("*/attempt.json")))
+
+
+def read_ranks(folder: RunFolder, attempt: int) -> list[RankRecord]:
+    """The records of the ranks that attached in `attempt`, by rank."""
+    return _read(RankRecord, list(folder.attempt(attempt).glob("rank-*.json")))
+
+
+def write_attempt(folder: RunFolder, record: AttemptRecord) -> None:
+    """Record an attempt, unless another rank has."""
+    with suppress(FileExistsError):
+        write_json(folder.attempt(record.attempt) / "attempt.json", asdict(record), overwrite=False)
+
+
+def write_rank(folder: RunFolder, record: RankRecord) -> None:
+    """Replace one rank's record."""
+    write_json(folder.attempt(record.attempt) / f"rank-{record.rank:05d}.json", asdict(record))

@@ -1,0 +1,12 @@
+"""Tensor names as the unwrapped model has them."""
+
+import re
+
+# These never name a user's own module. `module` can, so only a leading one is dropped.
+WRAPPER_PARTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def unwrapped(name: str) -> str:
+    """`name` without the parts that DDP, FSDP, torch.compile and checkpoint wrappers add."""
+    name = ".".join(part for part in name.split(".") if part not in WRAPPER_PARTS)
+    return re.sub(r"^(module\.)+", "", name)

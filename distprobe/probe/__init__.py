@@ -1,0 +1,1 @@
+"""Hooks that turn the tensors of a running job into rows."""
