@@ -1,1 +1,18 @@
-"""One pass over a tensor."""
+"""One pass over a tensor: its statistics, fingerprint and sketch."""
+
+from distprobe.stats.meter import Meter, Readings, measure, tensor_stats
+from distprobe.stats.options import StatsOptions
+from distprobe.stats.pieces import Piece, Region
+from distprobe.stats.result import TensorStats, combine
+
+__all__ = [
+    "Meter",
+    "Piece",
+    "Readings",
+    "Region",
+    "StatsOptions",
+    "TensorStats",
+    "combine",
+    "measure",
+    "tensor_stats",
+]

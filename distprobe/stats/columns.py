@@ -1,0 +1,90 @@
+"""Many records at once, as the statistics columns of a table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from distprobe.format.schema import STATISTICS
+from distprobe.stats import hashes, record
+from distprobe.stats.options import StatsOptions
+
+
+def from_records(records: Sequence[np.ndarray], options: StatsOptions) -> dict[str, pa.Array]:
+    rows = len(records)
+    columns = {field.name: pa.nulls(rows, field.type) for field in STATISTICS}
+    if not rows:
+        return columns
+    flat = np.concatenate(records)
+    widths = np.fromiter(map(len, records), np.int64, rows)
+    starts = np.cumsum(widths) - widths
+    in_head = starts[:, None] + np.arange(record.bins_start(options))
+    head = flat[in_head]
+    counts = head[:, : record.MIN].T.astype(np.int64, order="C")
+    for name, values in zip(STATISTICS.names[: record.PRINT_LOW], counts, strict=False):
+        columns[name] = _array(values)
+    columns["fingerprint"] = _fingerprints(counts.view(np.uint64))
+    with np.errstate(all="ignore"):
+        unit = np.exp2(head[:, record.UNIT])
+        columns.update(_moments(head, unit))
+        sketch = (head[:, record.sketch_start(options) :] * unit[:, None]).astype(np.float32)
+    if options.sketch:
+        columns["sketch"] = _even_lists(sketch)
+    if options.bounds:
+        above = head[:, record.FIXED : record.sketch_start(options)].astype(np.int64)
+        numbers = (counts[record.NUMEL] - counts[record.NAN])[:, None]
+        columns["bounds"] = _even_lists(np.tile(options.bounds, (rows, 1)))
+        columns["bound_counts"] = _even_lists(-np.diff(above, prepend=numbers, append=0))
+    if options.histogram:
+        flat[in_head] = 0
+        used = np.flatnonzero(flat != 0)
+        offsets = np.append(np.searchsorted(used, starts), len(used))
+        wide = widths == record.width(options, wide=True)
+        lowest = np.where(wide, record.WIDE_LOWEST, record.NARROW_LOWEST)
+        origin = np.repeat(starts + record.bins_start(options) - lowest, np.diff(offsets))
+        columns["hist_exp"] = _lists(offsets, (used - origin).astype(np.int16))
+        columns["hist_count"] = _lists(offsets, flat[used].astype(np.int64))
+    return columns
+
+
+def _moments(head: np.ndarray, unit: np.ndarray) -> dict[str, pa.Array]:
+    finite = head[:, record.NUMEL] - head[:, record.NAN] - head[:, record.INF]
+    low, high = head[:, record.MIN] + 0.0, head[:, record.MAX] + 0.0  # no -0.0
+    constant = low == high
+    mean = np.where(constant, low, head[:, record.SUM] / finite * unit)
+    std = np.where(constant, 0.0, np.sqrt(np.maximum(head[:, record.M2], 0) / finite) * unit)
+    rms = np.hypot(mean, std)
+    moments = {
+        "min": low,
+        "max": high,
+        "abs_max": np.maximum(abs(low), abs(high)),
+        "mean": mean,
+        "abs_mean": np.where(constant, abs(low), head[:, record.ABS_SUM] / finite * unit),
+        "std": std,
+        "rms": rms,
+        "l2": rms * np.sqrt(finite),
+    }
+    valid = pa.py_buffer(np.packbits(finite > 0, bitorder="little"))
+    return {name: _array(values, valid) for name, values in moments.items()}
+
+
+def _fingerprints(counts: np.ndarray) -> pa.Array:
+    words = counts[record.PRINT_LOW] + (counts[record.PRINT_HIGH] << np.uint64(32))
+    words += counts[record.NUMEL] * np.uint64(hashes.GOLDEN)
+    digits = words.astype(">u8").tobytes().hex().encode()
+    offsets = np.arange(0, len(digits) + 1, 16, dtype=np.int32)
+    return pa.StringArray.from_buffers(len(words), pa.py_buffer(offsets), pa.py_buffer(digits))
+
+
+def _array(values: np.ndarray, valid: pa.Buffer | None = None) -> pa.Array:
+    # pa.array would import pandas, which takes longer than many a training step.
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [valid, pa.py_buffer(values)])
+
+
+def _lists(offsets: np.ndarray, values: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(_array(offsets.astype(np.int32)), _array(values))
+
+
+def _even_lists(values: np.ndarray) -> pa.Array:
+    return _lists(np.arange(0, values.size + 1, values.shape[1]), values.ravel())
