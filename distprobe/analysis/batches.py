@@ -1,0 +1,109 @@
+"""Summarises batches of steps, alone or shared out among the ranks of a merge job.
+
+Ranks talk only through files. Rank 0 takes a batch that another rank has finished, waits for one
+that a living rank is working on, and does any other itself, so no rank can hang or fail the merge.
+"""
+
+import fcntl
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from distprobe.analysis.coverage import Coverage
+from distprobe.analysis.database import connect, fetch, literal, read_sql
+from distprobe.analysis.inventory import ShardFile, select_shards
+from distprobe.analysis.ledger import REVISION, Batch
+from distprobe.format.atomic import atomic_path
+from distprobe.format.folder import RunFolder
+
+_PARTS = ".merging"
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a merge reads, and how many ranks do it."""
+
+    folder: RunFolder
+    files: list[ShardFile]
+    coverage: list[Coverage]
+    world_size: int = 1
+
+
+def _select_owed(work: Work, batch: Batch) -> str:
+    """A query for the ranks that may owe rows of `batch`, and the kinds that skip each."""
+    coverage = next(each for each in work.coverage if each.attempt == batch.attempt)
+    kinds = {kind: set(ranks) for kind, ranks in coverage.kinds.items()}
+    rows = ["(NULL::INTEGER, NULL::BIGINT, NULL::VARCHAR[])"]
+    for rank in coverage.ranks:
+        if rank.owes_from <= batch.last_step:
+            others = ", ".join(literal(kind) for kind in kinds if rank.rank not in kinds[kind])
+            rows.append(f"({rank.rank}, {rank.owes_from}, [{others}])")
+    return f"FROM (VALUES {', '.join(rows)}) t(rank, from_step, other_kinds) WHERE rank IS NOT NULL"
+
+
+def _summarise(work: Work, batch: Batch) -> pa.Table:
+    files = [file for file in work.files if file.holds(*batch)]
+    with connect() as connection:
+        connection.execute(
+            f"CREATE VIEW shards AS FROM ({select_shards(work.folder, files, row_id=True)}) WHERE"
+            f" attempt = {batch.attempt} AND step BETWEEN {batch.first_step} AND {batch.last_step};"
+            f"CREATE TABLE owed AS {_select_owed(work, batch)}"
+        )
+        return fetch(connection, read_sql("summary"))
+
+
+def _part(work: Work, batch: Batch) -> Path:
+    """Named by all that decides its rows, so ranks that saw different files share nothing."""
+    files = [(file.path, file.size, file.mtime_ns) for file in work.files if file.holds(*batch)]
+    inputs = repr((REVISION, batch, files, _select_owed(work, batch)))
+    return work.folder.root / _PARTS / hashlib.sha256(inputs.encode()).hexdigest()
+
+
+@contextmanager
+def _claimed(part: Path, *, wait: bool) -> Iterator[bool]:
+    part.parent.mkdir(exist_ok=True)
+    with part.with_suffix(".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            ours = True
+        except OSError as error:
+            # Where the file system has no locks, the worst case is work done twice.
+            ours = not isinstance(error, BlockingIOError)
+        yield ours
+
+
+def do_share(work: Work, batches: list[Batch]) -> None:
+    """Leave the summaries of `batches` for rank 0, which removes them once it is done."""
+    for batch in batches:
+        part = _part(work, batch)
+        with suppress(OSError), _claimed(part, wait=False) as ours:
+            if ours and not part.exists() and not part.with_suffix(".done").exists():
+                table = _summarise(work, batch)
+                with atomic_path(part) as path, pa.ipc.new_file(str(path), table.schema) as writer:
+                    writer.write_table(table)
+
+
+def summarise(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:
+    """The summary of each batch, in order."""
+    if work.world_size == 1:
+        yield from (_summarise(work, batch) for batch in batches)
+        return
+    do_share(work, batches[:: work.world_size])
+    for batch in batches:
+        part, table = _part(work, batch), None
+        with suppress(OSError), _claimed(part, wait=True):
+            if part.exists():
+                table = pa.ipc.open_file(part.read_bytes()).read_all()
+            else:
+                part.with_suffix(".done").touch()
+        yield _summarise(work, batch) if table is None else table
+
+
+def clear_parts(folder: RunFolder) -> None:
+    """Remove what the ranks of this or an earlier merge left for each other."""
+    shutil.rmtree(folder.root / _PARTS, ignore_errors=True)

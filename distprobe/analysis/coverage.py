@@ -1,0 +1,177 @@
+"""How far each rank got, and which rows it still owes: its record against its shards."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from distprobe.analysis.database import Connection
+from distprobe.analysis.inventory import ShardFile, Span, select_shards, spans_by_attempt
+from distprobe.format.attempts import AttemptRecord, RankRecord, read_attempts, read_ranks
+from distprobe.format.errors import ConfigError
+from distprobe.format.folder import RunFolder
+from distprobe.format.ranges import ALL, Ranges, parse_ranges
+
+FIRST_STEP, LAST_STEP = -(2**62), 2**62
+
+
+@dataclass(frozen=True)
+class RankCoverage:
+    """One rank in one attempt."""
+
+    rank: int
+    record: RankRecord | None
+    # Whether some probe selects it. A rank that none does owes no row.
+    selected: bool
+    rows: int
+    # The last step that it has a row of.
+    last_row_step: int | None
+    # Rows that its record says were written, and that no readable shard holds.
+    rows_lost: int
+    # The kind and name of its last row. Run.coverage() looks them up if it did not finish.
+    last_kind: str | None = None
+    last_name: str | None = None
+
+    @property
+    def status(self) -> str:
+        """`finished`, `failed`, `terminated`, `running` (or killed, or hung), `missing` (no trace
+        of it) or `unselected` (no trace, and none owed)."""
+        if self.record:
+            return self.record.status
+        return "running" if self.rows else "missing" if self.selected else "unselected"
+
+    @property
+    def rows_dropped(self) -> int:
+        return self.record.rows_dropped if self.record else 0
+
+    @property
+    def last_step(self) -> int | None:
+        """The last step that it is known to have begun."""
+        steps = (self.last_row_step, self.record.last_step if self.record else None)
+        return max((step for step in steps if step is not None), default=None)
+
+    @property
+    def owes_from(self) -> int:
+        """Before this step, a row that the rank lacks is one that it never made."""
+        if not self.selected:
+            return LAST_STEP
+        if self.rows_lost or self.rows_dropped:
+            return FIRST_STEP
+        if self.status == "finished":
+            return LAST_STEP
+        # A running rank's record can be ahead of its files.
+        if self.record and self.status != "running" and self.record.last_step is not None:
+            return self.record.last_step + 1
+        return FIRST_STEP if self.last_row_step is None else self.last_row_step
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """One attempt. `ranks` has every rank of the job, in order."""
+
+    attempt: int
+    record: AttemptRecord | None
+    ranks: tuple[RankCoverage, ...]
+
+    @property
+    def records(self) -> list[RankRecord]:
+        return [rank.record for rank in self.ranks if rank.record]
+
+    @property
+    def unfinished(self) -> list[RankCoverage]:
+        """The ranks that failed, were stopped, never came, or have not ended."""
+        return [rank for rank in self.ranks if rank.status not in ("finished", "unselected")]
+
+    @property
+    def warnings(self) -> dict[str, list[int]]:
+        """Each warning that was recorded, with the ranks that gave it."""
+        ranks = defaultdict(list)
+        for record in self.records:
+            for warning in record.warnings:
+                ranks[warning].append(record.rank)
+        return dict(ranks)
+
+    @property
+    def unmatched_patterns(self) -> list[str]:
+        """The include and exclude patterns that matched a name on no rank."""
+        tried = [pair for record in self.records for pair in record.patterns.items()]
+        return sorted({text for text, _ in tried} - {text for text, matched in tried if matched})
+
+    @property
+    def kinds(self) -> dict[str, list[int]]:
+        """For each kind of row that is planned, the ranks that its probe selects."""
+        plans = {
+            (str(plan.get("kind")), str(plan.get("ranks", "all")))
+            for record in self.records
+            for plan in record.plan.values()
+        }
+        ranks = defaultdict(set)
+        for kind, text in plans:
+            chosen = _ranges(text)
+            ranks[kind] |= {rank.rank for rank in self.ranks if rank.rank in chosen}
+        return {kind: sorted(ranks[kind]) for kind in sorted(ranks)}
+
+
+Records = dict[int, tuple[AttemptRecord | None, list[RankRecord]]]
+
+
+def _ranges(text: str) -> Ranges:
+    try:
+        return parse_ranges(text, "ranks")
+    except ConfigError:
+        return ALL
+
+
+def read_records(folder: RunFolder) -> Records:
+    """Each attempt's records. Read them before listing shards, lest new rows look lost."""
+    attempts = {record.attempt: record for record in read_attempts(folder)}
+    numbers = {int(path.name) for path in folder.attempts.glob("*") if path.name.isdecimal()}
+    return {number: (attempts.get(number), read_ranks(folder, number)) for number in numbers}
+
+
+def _attempt(
+    number: int, record: AttemptRecord | None, ranks: list[RankRecord], spans: list[Span]
+) -> Coverage:
+    records = {rank.rank: rank for rank in ranks}
+    held = defaultdict(list)
+    for span in spans:
+        held[span.rank].append(span)
+    selected = _ranges(record.ranks) if record else ALL
+    covered = []
+    for rank in sorted({*range(record.world_size if record else 0), *records, *held}):
+        own, rows = records.get(rank), sum(span.rows for span in held[rank])
+        last = max((span.last_step for span in held[rank]), default=None)
+        # With no shard at all, they were cleared away after a merge.
+        lost = max(0, own.rows_written - rows) if own and spans else 0
+        covered.append(RankCoverage(rank, own, rank in selected, rows, last, lost))
+    return Coverage(number, record, tuple(covered))
+
+
+def measure_coverage(records: Records, files: Iterable[ShardFile]) -> list[Coverage]:
+    """The coverage of each attempt, oldest first."""
+    spans = spans_by_attempt(files)
+    return [
+        _attempt(number, *records.get(number, (None, [])), spans[number])
+        for number in sorted({*records, *spans})
+    ]
+
+
+def with_last_tensors(
+    coverage: Coverage, connection: Connection, folder: RunFolder, files: Iterable[ShardFile]
+) -> Coverage:
+    """`coverage` with the last tensor that each unfinished rank captured."""
+    ends = {(coverage.attempt, rank.rank, rank.last_row_step) for rank in coverage.unfinished}
+    last = [f for f in files if any((s.attempt, s.rank, s.last_step) in ends for s in f.spans)]
+    if not last:
+        return coverage
+    found = connection.execute(
+        "SELECT rank, arg_max([kind, name], (step, kind NOT IN ('logged', 'saved_param'), seq))"
+        f" FROM ({select_shards(folder, last)}) WHERE attempt = {coverage.attempt} GROUP BY rank"
+    )
+    tensors = dict(found.fetchall())
+    ranks = [
+        replace(rank, last_kind=tensor[0], last_name=tensor[1])
+        if (tensor := tensors.get(rank.rank))
+        else rank
+        for rank in coverage.ranks
+    ]
+    return replace(coverage, ranks=tuple(ranks))

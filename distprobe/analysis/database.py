@@ -1,0 +1,89 @@
+"""DuckDB connections with bounded memory, and views over a run's Parquet files."""
+
+import re
+import tempfile
+import uuid
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+Connection = duckdb.DuckDBPyConnection
+
+# DuckDB spills to disk past this. With what it does not count, a process stays under 4 GB.
+MEMORY_LIMIT = "2500MB"
+# Each thread holds a row group's buffers, so a large node's default would break the limit.
+MAX_THREADS = 8
+
+_TYPES = {
+    pa.bool_(): "BOOLEAN",
+    pa.int16(): "SMALLINT",
+    pa.int32(): "INTEGER",
+    pa.int64(): "BIGINT",
+    pa.float32(): "FLOAT",
+    pa.float64(): "DOUBLE",
+    pa.string(): "VARCHAR",
+    pa.timestamp("us", tz="UTC"): "TIMESTAMPTZ",
+}
+
+
+def connect() -> Connection:
+    """An in-memory database that spills outside the run and never fetches an extension."""
+    connection = duckdb.connect(
+        config={
+            "memory_limit": MEMORY_LIMIT,
+            "threads": min(MAX_THREADS, pa.cpu_count()),
+            "temp_directory": str(Path(tempfile.gettempdir(), f"distprobe-{uuid.uuid4().hex}")),
+            "autoinstall_known_extensions": False,
+            # The summary is replaced under its readers, at times within one tick of the clock.
+            "enable_external_file_cache": False,
+        }
+    )
+    connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+    return connection
+
+
+@cache
+def read_sql(name: str) -> str:
+    """The text of `name`.sql in this package."""
+    return resources.files(__package__).joinpath(f"{name}.sql").read_text(encoding="utf-8")
+
+
+def literal(text: str) -> str:
+    """`text` as an SQL string."""
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def identifier(name: str) -> str:
+    """`name` as an SQL column name."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _type(kind: pa.DataType) -> str:
+    return f"{_type(kind.value_type)}[]" if pa.types.is_list(kind) else _TYPES[kind]
+
+
+def select_files(
+    paths: Iterable[Path], columns: Sequence[str], schema: pa.Schema, extra: str = ""
+) -> str:
+    """A query for files that all hold `columns`: `schema`'s, null if absent, then newer ones."""
+    selected = [
+        f"{identifier(field.name) if field.name in columns else 'NULL'}::{_type(field.type)}"
+        f" AS {identifier(field.name)}"
+        for field in schema
+    ]
+    selected += [identifier(name) for name in columns if name not in schema.names]
+    # DuckDB reads every path as a glob, and `key=value` in one as a column.
+    globs = ", ".join(literal(re.sub(r"[*?\[]", r"[\g<0>]", str(path))) for path in paths)
+    source = f"FROM read_parquet([{globs}], hive_partitioning = false)" if globs else "WHERE false"
+    return f"SELECT {', '.join(selected)}{extra} {source}"
+
+
+def fetch(connection: Connection, query: str, params: Any = None) -> pa.Table:
+    """The result of the last statement in `query`."""
+    result = connection.sql(query, params=params)
+    return pa.table({}) if result is None else result.to_arrow_table()

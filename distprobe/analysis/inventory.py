@@ -1,0 +1,183 @@
+"""Which files lie under shards/, what each holds, and which cannot be used."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distprobe.analysis.database import select_files
+from distprobe.format.errors import InputError
+from distprobe.format.folder import RunFolder
+from distprobe.format.schema import SHARDS
+from distprobe.format.version import RUN_ID_KEY, VERSION_KEY, check_version
+
+_REQUIRED = ("attempt", "rank", "step", "kind", "name", "layout")
+
+
+class Span(NamedTuple):
+    """The rows of one rank and attempt in one file."""
+
+    attempt: int
+    rank: int
+    first_step: int
+    last_step: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class ShardFile:
+    """One file. `path` is relative to shards/. A file with a `problem`, or a copy, is not read."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    columns: tuple[str, ...] = ()
+    spans: tuple[Span, ...] = ()
+    problem: str = ""
+    copy_of: str = ""
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.spans) and not self.problem and not self.copy_of
+
+    def holds(self, attempt: int, first_step: int, last_step: int) -> bool:
+        """Whether the file may have rows of these steps, ends included."""
+        return self.usable and any(
+            span.attempt == attempt
+            and span.first_step <= last_step
+            and first_step <= span.last_step
+            for span in self.spans
+        )
+
+
+def list_files(top: Path) -> Iterator[Path]:
+    """The files under `top`, but not the hidden ones, which writers have not finished."""
+    seen = set()
+    for parent, folders, names in os.walk(top, followlinks=True, onerror=_unless_gone):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise InputError(f"cannot list {error.filename}: {error.strerror}")
+
+
+def check_footer(file: pq.ParquetFile, path: Path, run_id: str) -> bool:
+    """Whether distprobe wrote `file`. Refuses one of another run or of a later format."""
+    footer = file.metadata.metadata or {}
+    if not footer.get(VERSION_KEY, b"").isdigit():
+        return False
+    check_version(int(footer[VERSION_KEY]), path)
+    if (found := footer.get(RUN_ID_KEY, b"").decode(errors="replace")) != run_id:
+        raise InputError(
+            f"{path} belongs to run {found}, and this is run {run_id}; move it out of the folder"
+        )
+    return True
+
+
+def integers(column: pa.ChunkedArray) -> np.ndarray:
+    """A column with no nulls, as int64."""
+    # Arrow's own to_numpy() imports pandas, which takes longer than a small merge.
+    array = column.combine_chunks().cast(pa.int64())
+    return np.frombuffer(array.buffers()[1], np.int64)[array.offset : array.offset + len(array)]
+
+
+def _spans(table: pa.Table) -> Iterator[Span]:
+    attempts, ranks, steps = (integers(table[name]) for name in ("attempt", "rank", "step"))
+    owners = attempts << 32 | ranks
+    for owner in np.unique(owners).tolist():
+        own = steps[owners == owner]
+        yield Span(owner >> 32, owner & 0xFFFFFFFF, int(own.min()), int(own.max()), len(own))
+
+
+def _survey(entry: ShardFile, folder: RunFolder) -> ShardFile:
+    path = folder.shards / entry.path
+    if not entry.size:
+        return replace(entry, problem="is empty")
+    try:
+        with path.open("rb") as handle:
+            file = pq.ParquetFile(handle)
+            columns = tuple(file.schema_arrow.names)
+            if not check_footer(file, path, folder.run_id) or not set(_REQUIRED) <= set(columns):
+                return replace(entry, problem="is Parquet, but not a distprobe shard")
+            table = file.read(["attempt", "rank", "step"], use_threads=False)
+            if any(column.null_count for column in table.columns):
+                return replace(entry, problem="has rows with no attempt, rank or step")
+            return replace(entry, columns=columns, spans=tuple(_spans(table)) if table else ())
+    except PermissionError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError, pa.ArrowException):
+        return replace(entry, problem="is cut short, damaged or not Parquet")
+
+
+def _digest(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.digest()
+
+
+def _mark_copies(files: list[ShardFile], folder: RunFolder) -> Iterator[ShardFile]:
+    alike = defaultdict(list)
+    for file in files:
+        alike[file.size, file.spans].append(file)
+    for group in alike.values():
+        originals: dict[bytes, str] = {}
+        for file in group:
+            original = file.path
+            if len(group) > 1 and file.spans and not file.problem:
+                original = originals.setdefault(_digest(folder.shards / file.path), file.path)
+            yield replace(file, copy_of="" if original == file.path else original)
+
+
+def take_inventory(folder: RunFolder, known: list[ShardFile]) -> list[ShardFile]:
+    """The run's shard files, by path. Those that are `known` and unchanged are not opened."""
+    # A file that would not open is tried again: the fault may have been the file system's.
+    readable = {file.path: file for file in known if file.spans}
+    files = []
+    for path in list_files(folder.shards):
+        status = path.stat() if path.exists() else path.lstat()
+        file = ShardFile(str(path.relative_to(folder.shards)), status.st_size, status.st_mtime_ns)
+        old = readable.get(file.path)
+        same = old and (old.size, old.mtime_ns) == (file.size, file.mtime_ns)
+        files.append(old if old and same else _survey(file, folder))
+    if set(files) != set(known):
+        files = list(_mark_copies(files, folder))
+    return sorted(files, key=lambda file: file.path)
+
+
+def spans_by_attempt(files: Iterable[ShardFile]) -> defaultdict[int, list[Span]]:
+    """What the usable `files` hold of each attempt."""
+    spans = defaultdict(list)
+    for file in files:
+        for span in file.spans if file.usable else ():
+            spans[span.attempt].append(span)
+    return spans
+
+
+def select_shards(folder: RunFolder, files: Iterable[ShardFile], *, row_id: bool = False) -> str:
+    """A query for the rows of the usable `files`; `row_id` adds a number that tells them apart."""
+    groups: dict[Sequence[str], list[Path]] = defaultdict(list)
+    for file in files:
+        if file.usable:
+            groups[file.columns].append(folder.shards / file.path)
+    # One scan for each set of columns: union_by_name would hold every file's footer in memory.
+    queries, before = [], 0
+    for columns, paths in (groups or {(): []}).items():
+        number = f", ((file_index::BIGINT + {before}) << 32) + file_row_number AS row_id"
+        queries.append(select_files(paths, columns, SHARDS, number if row_id else ""))
+        before += len(paths)
+    return " UNION ALL BY NAME ".join(f"({query})" for query in queries)

@@ -1,0 +1,126 @@
+"""What the summary was made from, and so which steps a merge has to read again."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from distprobe.analysis.coverage import LAST_STEP, Coverage
+from distprobe.analysis.inventory import ShardFile, Span, spans_by_attempt
+from distprobe.format.atomic import atomic_path
+
+# The ledger is a cache: with any other revision, or none, the merge reads everything again.
+# Raise this when the ledger's layout or the summary's rules change.
+REVISION = 1
+NAME = ".merged.json"
+# A batch is merged at once. The first bound is on rows read, the second on rows made.
+BATCH_ROWS = 10_000_000
+BATCH_ROWS_PER_RANK = 100_000
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The inputs of a summary."""
+
+    files: list[ShardFile] = field(default_factory=list)
+    # For each (attempt, rank), the step from which a row that it lacks is missing.
+    owes_from: dict[tuple[int, int], int] = field(default_factory=dict)
+
+
+class Batch(NamedTuple):
+    """Steps of one attempt, ends included."""
+
+    attempt: int
+    first_step: int
+    last_step: int
+
+
+def make_ledger(files: list[ShardFile], coverage: list[Coverage]) -> Ledger:
+    """The inputs of a summary made now."""
+    steps = {(c.attempt, rank.rank): rank.owes_from for c in coverage for rank in c.ranks}
+    return Ledger(files, {owner: step for owner, step in steps.items() if step < LAST_STEP})
+
+
+def _stamp(summary: os.stat_result) -> list[int]:
+    return [REVISION, summary.st_size, summary.st_mtime_ns]
+
+
+def read_ledger(root: Path, summary: os.stat_result) -> Ledger:
+    """The ledger in `root`, or an empty one if that does not describe this very summary file."""
+    try:
+        saved = json.loads((root / NAME).read_bytes())
+        if saved["summary"] != _stamp(summary):
+            return Ledger()
+        columns = [tuple(names) for names in saved["columns"]]
+        files = [
+            ShardFile(path, size, mtime, columns[index], tuple(Span(*s) for s in spans), *notes)
+            for path, size, mtime, index, spans, *notes in saved["files"]
+        ]
+        return Ledger(files, {(attempt, rank): step for attempt, rank, step in saved["owes_from"]})
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return Ledger()
+
+
+def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
+    """Record that the summary file with this status was made from `ledger`."""
+    columns = list({file.columns for file in ledger.files})
+    files = [
+        (f.path, f.size, f.mtime_ns, columns.index(f.columns), f.spans, f.problem, f.copy_of)
+        for f in ledger.files
+    ]
+    owes_from = [(*owner, step) for owner, step in ledger.owes_from.items()]
+    saved = {"summary": _stamp(summary), "columns": columns, "files": files, "owes_from": owes_from}
+    with atomic_path(root / NAME) as temporary:
+        temporary.write_text(json.dumps(saved), encoding="utf-8")
+
+
+def _changes(old: Ledger, new: Ledger) -> Iterator[Batch]:
+    for file in {f for f in old.files if f.usable} ^ {f for f in new.files if f.usable}:
+        yield from (Batch(span.attempt, span.first_step, span.last_step) for span in file.spans)
+    for owner in {*old.owes_from, *new.owes_from}:
+        low, high = sorted(ledger.owes_from.get(owner, LAST_STEP) for ledger in (old, new))
+        if low < high:
+            yield Batch(owner[0], low, high - 1)
+
+
+def _joined(batches: Iterator[Batch]) -> list[Batch]:
+    joined: list[Batch] = []
+    for batch in sorted(batches):
+        last = joined[-1] if joined else None
+        if last and last.attempt == batch.attempt and batch.first_step <= last.last_step + 1:
+            joined[-1] = last._replace(last_step=max(last.last_step, batch.last_step))
+        else:
+            joined.append(batch)
+    return joined
+
+
+def _cut(batch: Batch, spans: list[Span], share: float) -> Iterator[Batch]:
+    """Halve `batch` until each part is small enough, taking rows as even over a file's steps."""
+    spans = [
+        s for s in spans if s.first_step <= batch.last_step and batch.first_step <= s.last_step
+    ]
+    if not spans:
+        return
+    first = max(batch.first_step, min(span.first_step for span in spans))
+    last = min(batch.last_step, max(span.last_step for span in spans))
+    rows: dict[int, float] = defaultdict(float)
+    for span in spans:
+        inside = min(last, span.last_step) - max(first, span.first_step) + 1
+        rows[span.rank] += span.rows * inside / (span.last_step - span.first_step + 1)
+    small = sum(rows.values()) <= BATCH_ROWS and max(rows.values()) <= BATCH_ROWS_PER_RANK
+    if first == last or (small and share >= 1):
+        yield Batch(batch.attempt, first, last)
+    else:
+        middle = (first + last) // 2
+        yield from _cut(Batch(batch.attempt, first, middle), spans, share * 2)
+        yield from _cut(Batch(batch.attempt, middle + 1, last), spans, share * 2)
+
+
+def stale_batches(old: Ledger, new: Ledger, workers: int = 1) -> list[Batch]:
+    """The steps whose summary may differ between two ledgers, in order, cut up for `workers`."""
+    spans = spans_by_attempt(new.files)
+    stale = _joined(_changes(old, new))
+    return [part for batch in stale for part in _cut(batch, spans[batch.attempt], 1 / workers)]

@@ -1,0 +1,187 @@
+"""Brings summary.parquet up to date with the shards, reading only the steps that changed."""
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distprobe.analysis.batches import Work, clear_parts, do_share, summarise
+from distprobe.analysis.coverage import Coverage, Records, measure_coverage, read_records
+from distprobe.analysis.database import connect, fetch, read_sql, select_files
+from distprobe.analysis.inventory import (
+    ShardFile,
+    check_footer,
+    integers,
+    select_shards,
+    take_inventory,
+)
+from distprobe.analysis.ledger import Ledger, make_ledger, read_ledger, stale_batches, write_ledger
+from distprobe.format.atomic import atomic_path
+from distprobe.format.errors import InputError
+from distprobe.format.folder import RunFolder
+from distprobe.format.schema import SUMMARY
+from distprobe.format.version import footer
+
+_ROW_GROUP = 32_768
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A summary file, and what it was made from."""
+
+    summary: Path
+    files: list[ShardFile]
+    coverage: list[Coverage]
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """The summary that is there. The open file stays whole even if another merge replaces it."""
+
+    file: pq.ParquetFile
+    status: os.stat_result
+    ledger: Ledger
+
+
+def _open_earlier(folder: RunFolder, stack: ExitStack) -> _Earlier | None:
+    with suppress(OSError, ValueError, pa.ArrowException):
+        handle = stack.enter_context(folder.summary.open("rb"))
+        file, status = pq.ParquetFile(handle), os.fstat(handle.fileno())
+        if check_footer(file, folder.summary, folder.run_id):
+            return _Earlier(file, status, read_ledger(folder.root, status))
+    return None
+
+
+def _conformed(table: pa.Table) -> pa.Table:
+    columns = [
+        table[f.name].cast(f.type) if f.name in table.column_names else pa.nulls(len(table), f.type)
+        for f in SUMMARY
+    ]
+    return pa.Table.from_arrays(columns, schema=SUMMARY)
+
+
+def _steps(table: pa.Table) -> Iterator[tuple[tuple[int, int], pa.Table]]:
+    """The rows of each attempt and step of a table that is in their order."""
+    if table:
+        attempts, steps = integers(table["attempt"]), integers(table["step"])
+        edges = [0, *(np.flatnonzero(np.diff(attempts) | np.diff(steps)) + 1).tolist(), len(table)]
+        for start, end in pairwise(edges):
+            yield (int(attempts[start]), int(steps[start])), table.slice(start, end - start)
+
+
+def _interleaved(old: pq.ParquetFile | None, new: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Each step's new rows, or else its old ones: a step outlives its shards."""
+    batches = old.iter_batches(_ROW_GROUP) if old else ()
+    kept = (
+        pair for batch in batches for pair in _steps(_conformed(pa.Table.from_batches([batch])))
+    )
+    fresh = (pair for table in new for pair in _steps(_conformed(table)))
+    replaced = None
+    for key, is_old, rows in heapq.merge(
+        ((key, False, rows) for key, rows in fresh),
+        ((key, True, rows) for key, rows in kept),
+        key=lambda item: item[:2],
+    ):
+        if not is_old:
+            replaced = key
+        if not is_old or key != replaced:
+            yield rows
+
+
+def _write(path: Path, run_id: str, tables: Iterable[pa.Table]) -> None:
+    schema = SUMMARY.with_metadata(footer(run_id))
+    with path.open("wb") as file:
+        with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+            pending, rows = [], 0
+            for table in tables:
+                pending.append(table)
+                rows += len(table)
+                if rows >= _ROW_GROUP:
+                    writer.write_table(pa.concat_tables(pending).combine_chunks())
+                    pending, rows = [], 0
+            if pending:
+                writer.write_table(pa.concat_tables(pending).combine_chunks())
+        # It may be all that is left of the run: a node's crash must not leave it half on disk.
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _with_damage_found(folder: RunFolder, files: list[ShardFile]) -> Iterator[ShardFile]:
+    """Read every value of each file: damage inside one does not show in its footer."""
+    with connect() as connection:
+        for file in files:
+            query = (
+                "SELECT max(hash(s)), max(('0x' || fingerprint)::UBIGINT)"
+                f" FROM ({select_shards(folder, [file])}) s"
+            )
+            try:
+                connection.execute(query).fetchall()
+            except (duckdb.Error, UnicodeError):
+                file = replace(file, problem="is damaged inside")
+            yield file
+
+
+def _update(work: Work, earlier: _Earlier | None, target: Path, rank: int) -> Merged:
+    folder, ledger = work.folder, make_ledger(work.files, work.coverage)
+    batches = stale_batches(earlier.ledger if earlier else Ledger(), ledger, work.world_size)
+    if rank:
+        do_share(work, batches[rank :: work.world_size])
+    elif batches or not earlier:
+        rows = _interleaved(earlier.file if earlier else None, summarise(work, batches))
+        with atomic_path(target) as temporary:
+            _write(temporary, folder.run_id, rows)
+            status = temporary.stat()
+        write_ledger(target.parent, ledger, status)
+        clear_parts(folder)
+        return Merged(target, work.files, work.coverage)
+    elif ledger != earlier.ledger:
+        write_ledger(target.parent, ledger, earlier.status)
+    return Merged(folder.summary, work.files, work.coverage)
+
+
+def update_summary(
+    folder: RunFolder, *, into: Path | None = None, rank: int = 0, world_size: int = 1
+) -> Merged:
+    """Make the summary current. If it has to change, it is written in the run or else `into`.
+
+    Rank 0 writes it. Any other rank does its share of the steps, and leaves them for rank 0.
+    """
+    target = into / folder.summary.name if into else folder.summary
+
+    def merge(records: Records, files: list[ShardFile]) -> Merged:
+        work = Work(folder, files, measure_coverage(records, files), world_size)
+        return _update(work, earlier, target, rank)
+
+    with ExitStack() as stack:
+        earlier = _open_earlier(folder, stack)
+        records = read_records(folder)
+        files = take_inventory(folder, earlier.ledger.files if earlier else [])
+        try:
+            return merge(records, files)
+        except (duckdb.Error, UnicodeError) as error:
+            checked = list(_with_damage_found(folder, files))
+            if checked == files:
+                raise InputError(f"cannot merge {folder.root}: {error}") from error
+        return merge(records, checked)
+
+
+def saved_tensors(folder: RunFolder, merged: Merged) -> pa.Table | None:
+    """What the ranks held at each checkpoint (see saved.sql), or None if no shard says."""
+    with connect() as connection:
+        summary = select_files([merged.summary], SUMMARY.names[:3], SUMMARY)
+        saves = connection.execute(
+            f"SELECT DISTINCT attempt, step FROM ({summary}) WHERE kind = 'saved_param'"
+        ).fetchall()
+        files = [f for f in merged.files if any(f.holds(a, step, step) for a, step in saves)]
+        if not files:
+            return None
+        connection.execute(f"CREATE VIEW shards AS {select_shards(folder, files)}")
+        return fetch(connection, read_sql("saved"))

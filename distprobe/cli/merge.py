@@ -1,0 +1,67 @@
+"""`distprobe merge`: the merge step, and the closing summary that it prints."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from distprobe.analysis.gather import gather_run
+from distprobe.analysis.run import Run
+from distprobe.analysis.summary import saved_tensors, update_summary
+from distprobe.cli.overview import Line, describe, print_lines, shell_path
+from distprobe.format.errors import ConfigError, InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run folder; or one from each node, which are gathered into the first",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # Not RANK and WORLD_SIZE: a job's closing merge inherits them, and runs alone.
+    return merge_run(args.runs)
+
+
+def merge_run(
+    paths: Sequence[str | Path] | str | Path, *, rank: int = 0, world_size: int = 1
+) -> int:
+    """Merge the run in `paths`, check its checkpoints and print how it went.
+
+    Returns 1 if a file was left out or a checkpoint differs from the live weights. Every rank of a
+    merge job calls this; they share the steps, and rank 0 does the rest.
+    """
+    paths = [paths] if isinstance(paths, str | Path) else paths
+    if not paths or not 0 <= rank < world_size:
+        raise ConfigError(f"merge needs a run folder and a rank below the world size {world_size}")
+    folder = gather_run(paths)
+    if not os.access(folder.root, os.W_OK):
+        raise InputError(
+            f"cannot write to {folder.root}; merge a copy of it, or read it as it is with"
+            " `distprobe show`"
+        )
+    merged = update_summary(folder, rank=rank, world_size=world_size)
+    if rank:
+        return 0
+    notes = []
+    if saved := saved_tensors(folder, merged):
+        # Only checkpoints need torch, which takes seconds to import.
+        from distprobe.checkpoint.live import check_checkpoints
+
+        notes = check_checkpoints(folder, saved)
+    result, path = Run(folder, merged), shell_path(folder.root)
+    written = (folder.summary, folder.checkpoint_table, folder.manifests, folder.shards)
+    files = ", ".join(p.name + "/" * p.is_dir() for p in written if p.exists())
+    print_lines(
+        [
+            Line("run", path),
+            *describe(result, every_attempt=False),
+            *(Line("note", note) for note in notes),
+            Line("files", files),
+            *(Line("next", f"distprobe {name} {path}") for name in ("show", "diagnose", "report")),
+        ]
+    )
+    return int(bool(result.unreadable or result.checkpoints(matches_live=False)))
