@@ -1,5 +1,6 @@
 """A local tensor, its place in the global one, and the boxes that the kernels walk."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -176,3 +177,16 @@ def inverse(scale: float | Tensor, device: torch.device) -> Tensor:
         scale = torch.full((), scale, dtype=torch.float64, device=device)
     scale = scale.detach().reshape(())
     return scale.to(device, non_blocking=device.type == "cuda").double().reciprocal().float()
+
+
+@functools.lru_cache(maxsize=16)
+def host_inverse(scale: float) -> float:
+    return inverse(scale, torch.device("cpu")).item()
+
+
+def byte_table(dtype: torch.dtype) -> list[int]:
+    """The float32 bits that each value of a one-byte dtype stands for."""
+    raw = torch.arange(256, dtype=torch.uint8, device="cpu")
+    values = (raw != 0 if dtype is torch.bool else raw.view(dtype)).float()
+    bits = values.view(torch.int32).long() & 0xFFFFFFFF
+    return torch.where(values.isnan(), raw.long() | 0x7FC00000, bits).tolist()

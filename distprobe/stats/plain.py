@@ -118,7 +118,7 @@ def _narrow(values: Tensor, inverse: Tensor | None) -> tuple[Tensor, Tensor]:
     elif values.dtype in pieces.FLOAT8:
         bits = torch.where(x.isnan(), values.view(torch.uint8).long() | 0x7FC00000, bits)
     if inverse is not None:
-        kept = x.isnan() | (inverse == 1)
+        kept = x.isnan() | (bits & 0x7FFFFFFF == 0) | (inverse == 1)
         x = torch.where(kept, x, x * inverse)
         bits = torch.where(kept, bits, x.view(torch.int32).long())
     bits = bits & 0xFFFFFFFF
@@ -133,7 +133,7 @@ def _wide(values: Tensor, inverse: Tensor | None) -> tuple[Tensor, Tensor]:
     x = values.double()
     bits = values.view(torch.int64) if values.element_size() == 8 else values.long()
     if inverse is not None:
-        kept = x.isnan() | (inverse == 1)
+        kept = x.isnan() | (x.view(torch.int64) << 1 == 0) | (inverse == 1)
         x = torch.where(kept, x, x * inverse)
         bits = torch.where(kept, bits, x.view(torch.int64))
     return x, _mix64(bits)

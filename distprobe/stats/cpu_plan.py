@@ -1,0 +1,49 @@
+"""Describes a tensor and the options to the CPU kernel, as arrays of integers."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+
+from distprobe.stats import pieces, record
+from distprobe.stats.options import StatsOptions
+from distprobe.stats.pieces import Axis, Region
+
+# What must be done to an element's bits to make them a float's.
+AS_IS, BFLOAT16, FLOAT16, INT16, INT32, SIGNED, UNSIGNED = range(7)
+_WIDENING = {
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.int16: INT16,
+    torch.int32: INT32,
+    torch.int64: SIGNED,
+    **dict.fromkeys((torch.uint16, torch.uint32, torch.uint64), UNSIGNED),
+}
+
+# A setup has these fields, then the float32 bits of each byte, then the rank of each bound.
+ITEMSIZE, WIDEN, HISTOGRAM, BUCKETS, N_BOUNDS, TABLE = range(6)
+BOUNDS = TABLE + 256
+# A plan has these, then each box's numel, offset, index, and axes from the last to the first.
+REACH, N_AXES, BOXES = range(3)
+
+
+@functools.lru_cache(maxsize=256)
+def setup(dtype: torch.dtype, options: StatsOptions) -> np.ndarray:
+    fields = [dtype.itemsize, _WIDENING.get(dtype, AS_IS), options.histogram, options.sketch]
+    edges = record.edges(options, dtype.itemsize)
+    bits = edges.view(np.int64) if dtype in pieces.WIDE else edges.astype(np.float32).view(np.int32)
+    ranks = np.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
+    table = pieces.byte_table(dtype) if dtype.itemsize == 1 else [0] * 256
+    return np.array([*fields, len(ranks), *table, *ranks], np.int64)
+
+
+def plan(shape: tuple[int, ...], strides: tuple[int, ...], region: Region | None) -> np.ndarray:
+    boxes = pieces.boxes(shape, strides, region)
+    n_axes = max((len(box.axes) for box in boxes), default=1)
+    numbers = [pieces.reach_of(shape, strides), n_axes]
+    for offset, index, axes in boxes:
+        numbers += [math.prod(axis.size for axis in axes), offset, index]
+        for axis in (*reversed(axes), *[Axis(1, 0, 0)] * (n_axes - len(axes))):
+            numbers += axis
+    return np.array(numbers, np.int64)

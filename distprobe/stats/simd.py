@@ -1,0 +1,234 @@
+"""Explicit vector loops for Numba, written as Python that emits LLVM's generic vector code.
+
+Numba's own loops vectorise or not by the compiler's version and mood. These always do, at whatever
+width the CPU has, and need no type inference, so they compile quickly.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+
+def _arithmetic(on_ints: str, on_floats: str = "") -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        left, right = self.raw, self.like(other).raw
+        if isinstance(self.element, ir.IntType):
+            return self.code.wrap(getattr(self.code.builder, on_ints)(left, right))
+        return self.code.wrap(
+            getattr(self.code.builder, on_floats)(left, right, flags=["contract"])
+        )
+
+    return apply
+
+
+def _comparison(operator: str, how: str) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        compare = getattr(self.code.builder, how)
+        return self.code.wrap(compare(operator, self.raw, self.like(other).raw))
+
+    return apply
+
+
+class Value:
+    """A scalar, vector or pointer. Scalars broadcast, `>>` is logical, comparisons are signed."""
+
+    def __init__(self, code: "Code", raw: ir.Value, pointee: ir.Type | None = None) -> None:
+        self.code, self.raw, self.pointee = code, raw, pointee
+        vector = isinstance(raw.type, ir.VectorType)
+        self.lanes = raw.type.count if vector else 0
+        self.element = raw.type.element if vector else raw.type
+
+    __add__ = _arithmetic("add", "fadd")
+    __sub__ = _arithmetic("sub", "fsub")
+    __mul__ = _arithmetic("mul", "fmul")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __lt__, __gt__ = _comparison("<", "icmp_signed"), _comparison(">", "icmp_signed")
+    __le__, __ge__ = _comparison("<=", "icmp_signed"), _comparison(">=", "icmp_signed")
+    equals, above = _comparison("==", "icmp_signed"), _comparison(">", "icmp_unsigned")
+
+    def like(self, other: Any) -> "Value":
+        if not isinstance(other, Value):
+            return self.code.constant(self.element, other, self.lanes)
+        return other.spread(self.lanes) if self.lanes and not other.lanes else other
+
+    def spread(self, lanes: int) -> "Value":
+        empty = ir.Constant(ir.VectorType(self.element, 1), None)
+        single = self.code.builder.insert_element(empty, self.raw, I32(0))
+        return self.code.wrap(single).pick([0] * lanes)
+
+    def pick(self, lanes: Sequence[int]) -> "Value":
+        order = self.code.constant(I32, list(lanes), len(lanes)).raw
+        return self.code.wrap(self.code.builder.shuffle_vector(self.raw, self.raw, order))
+
+    def halves(self) -> tuple["Value", "Value"]:
+        return self.pick(range(self.lanes // 2)), self.pick(range(self.lanes // 2, self.lanes))
+
+    def fold(self, join: Callable[["Value", "Value"], "Value"] = __add__) -> "Value":
+        """All lanes as one scalar."""
+        if self.lanes > 1:
+            return join(*self.halves()).fold(join)
+        return self.code.wrap(self.code.builder.extract_element(self.raw, I32(0)))
+
+    def cast(self, how: str, element: ir.Type) -> "Value":
+        """`how` is an LLVM conversion: zext, sext, trunc, sitofp, uitofp, fpext or bitcast."""
+        target = ir.VectorType(element, self.lanes) if self.lanes else element
+        return self.code.wrap(getattr(self.code.builder, how)(self.raw, target))
+
+    def view(self, element: ir.Type) -> "Value":
+        return self.cast("bitcast", element)
+
+    def choose(self, yes: "Value", no: Any) -> "Value":
+        return self.code.wrap(self.code.builder.select(self.raw, yes.raw, yes.like(no).raw))
+
+    def max(self, other: "Value") -> "Value":
+        return (self > other).choose(self, other)
+
+    def min(self, other: "Value") -> "Value":
+        return (self < other).choose(self, other)
+
+    def unsigned_max(self, other: "Value") -> "Value":
+        return self.above(other).choose(self, other)
+
+    def unsigned_min(self, other: "Value") -> "Value":
+        return self.above(other).choose(other, self)
+
+    def _at(self, index: Any, lanes: int) -> tuple[ir.Value, ir.Type]:
+        builder = self.code.builder
+        place = builder.gep(self.raw, [index.raw if isinstance(index, Value) else I64(index)])
+        kind = ir.VectorType(self.pointee, lanes) if lanes else self.pointee
+        return builder.bitcast(place, kind.as_pointer()), kind
+
+    def load(self, index: Any, lanes: int = 0) -> "Value":
+        return self.code.wrap(self.code.builder.load(self._at(index, lanes)[0], align=1))
+
+    def store(self, index: Any, value: "Value") -> None:
+        self.code.builder.store(value.raw, self._at(index, value.lanes)[0], align=1)
+
+    def pointer(self, pointee: ir.Type) -> "Value":
+        """This address, as a pointer."""
+        return Value(self.code, self.code.builder.inttoptr(self.raw, pointee.as_pointer()), pointee)
+
+    def prefetch(self) -> None:
+        """Start to fetch this address into the second-level cache. It need not be valid."""
+        arguments = [self.pointer(I8).raw, I32(0), I32(2), I32(1)]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder = self.code.builder
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0i8"), arguments
+        )
+
+
+class Variable:
+    """A value that changes from one turn of a loop to the next."""
+
+    def __init__(self, first: Value) -> None:
+        self._code = first.code
+        self._slot = cgutils.alloca_once_value(first.code.builder, first.raw)
+
+    @property
+    def value(self) -> Value:
+        return self._code.wrap(self._code.builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._code.builder.store(new.raw, self._slot)
+
+    def count(self, condition: Value) -> None:
+        self.value = condition.choose(self.value + 1, self.value)
+
+
+class Code:
+    """The function being emitted."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def wrap(self, raw: ir.Value) -> Value:
+        return Value(self, raw)
+
+    def constant(self, element: ir.Type, number: Any, lanes: int = 0) -> Value:
+        if not lanes:
+            return self.wrap(element(number))
+        numbers = number if isinstance(number, list) else [number] * lanes
+        return self.wrap(ir.Constant(ir.VectorType(element, lanes), [element(n) for n in numbers]))
+
+    def variable(self, element: ir.Type, number: Any, lanes: int = 0) -> Variable:
+        return Variable(self.constant(element, number, lanes))
+
+    @contextmanager
+    def loop(self, stop: Value, step: int = 1) -> Iterator[Value]:
+        with cgutils.for_range_slice(self.builder, I64(0), stop.raw, I64(step)) as (index, _):
+            yield self.wrap(index)
+
+    def when(self, condition: Value) -> Any:
+        return self.builder.if_then(condition.raw)
+
+    def either(self, condition: Value) -> Any:
+        """`with code.either(c) as (yes, no):`, and then `with yes:` and `with no:`."""
+        return self.builder.if_else(condition.raw)
+
+
+def emitted(*results: types.Type) -> Callable[[Callable[..., Any]], Any]:
+    """Make `function(code, *values)` callable from Numba, returning a tuple of `results`."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> ir.Value:
+            raws = cgutils.unpack_tuple(builder, packed[0])
+            returns = context.get_value_type(signature.return_type)
+            # A function of its own gives each loop all the registers. Unrolling would gain
+            # nothing and slow the compile, and `optsize` prevents it.
+            kind = ir.FunctionType(returns, [raw.type for raw in raws])
+            own = ir.Function(
+                builder.module, kind, builder.module.get_unique_name(function.__name__)
+            )
+            own.linkage = "internal"
+            own.attributes.add("noinline")
+            own.attributes.add("optsize")
+            code = Code(ir.IRBuilder(own.append_basic_block()))
+            values = [
+                Value(code, raw, context.get_data_type(given.dtype))
+                if isinstance(given, types.CPointer)
+                else code.wrap(raw)
+                for raw, given in zip(own.args, signature.args[0], strict=True)
+            ]
+            returned = [value.raw for value in function(code, *values) or ()]
+            code.builder.ret(context.make_tuple(code.builder, signature.return_type, returned))
+            return builder.call(own, raws)
+
+        def typed(typing_context, *arguments):  # type: ignore[no-untyped-def]
+            return types.Tuple(results)(types.StarArgTuple.from_types(arguments)), emit
+
+        typed.__name__ = function.__name__
+        return intrinsic(typed)
+
+    return decorate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing_context: Any, dtype: Any, count: Any) -> Any:
+    """A pointer to a constant number of elements that last until the function returns."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        element = context.get_data_type(dtype.instance_type)
+        memory = cgutils.alloca_once(builder, element, size=count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(dtype.instance_type)(dtype, count), emit
+
+
+@intrinsic
+def pointer_to(typing_context: Any, dtype: Any, address: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.inttoptr(arguments[1], context.get_value_type(signature.return_type))
+
+    return types.CPointer(dtype.instance_type)(dtype, types.int64), emit

@@ -1,0 +1,145 @@
+"""What a row should hold, from float64 NumPy and from docs/hashes.md, with no code of distprobe."""
+
+import dataclasses
+import math
+import os
+import struct
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+DEVICE = os.environ.get("DISTPROBE_TEST_DEVICE", "cpu")
+FLOAT8 = [
+    getattr(torch, f"float8_{n}") for n in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+]
+WIDE = [torch.float64, torch.int64, torch.int32, torch.uint32, torch.uint64]
+SMALL_INTS = [torch.int16, torch.uint16, torch.int8, torch.uint8, torch.bool]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, *FLOAT8, *SMALL_INTS, *WIDE]
+GOLDEN, MOD = 0x9E3779B97F4A7C15, 2**64
+
+
+def mix64(z):
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % MOD
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % MOD
+    return z ^ z >> 31
+
+
+def mix32(w):
+    w = (w ^ w >> 16) * 0x7FEB352D % 2**32
+    return w ^ w >> 15
+
+
+def key(index):
+    return mix64((index // 16 + 1) * GOLDEN % MOD)
+
+
+def fingerprint(words, indices, wide):
+    mix = mix64 if wide else mix32
+    terms = (
+        mix(word) * (key(i) | 1) * (mix64(i % 16 + 1) | 1) + GOLDEN
+        for word, i in zip(words, indices, strict=True)
+    )
+    return f"{sum(terms) % MOD:016x}"
+
+
+def sketch(values, indices, size):
+    buckets = [[] for _ in range(size)]
+    for value, i in zip(values, indices, strict=True):
+        if math.isfinite(value):
+            bucket = ((key(i) >> 32) * size // 2**32 + i % 16) % size
+            buckets[bucket].append(-value if key(i) >> (16 + i % 16) & 1 else value)
+    return buckets
+
+
+def words(tensor):
+    flat = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
+    raw = flat.view(torch.uint8).numpy().view(f"u{flat.element_size()}").tolist()
+    if flat.dtype in (torch.float32, torch.float64):
+        return raw
+    if flat.dtype in WIDE:
+        return [value % MOD for value in flat.tolist()]
+    if flat.dtype is torch.bfloat16:
+        return [bits << 16 for bits in raw]
+
+    def word(value, bits):
+        if not math.isnan(value):
+            return struct.unpack("I", struct.pack("f", value))[0]
+        if flat.dtype is torch.float16:
+            return (bits >> 15) << 31 | 0x7F800000 | (bits & 0x3FF) << 13
+        return 0x7FC00000 | bits
+
+    return [word(*pair) for pair in zip(flat.double().tolist(), raw, strict=True)]
+
+
+def random_bits(dtype, count, seed=0):
+    """Every kind of value that the dtype has, NaNs with payloads included."""
+    raw = np.random.default_rng(seed).integers(0, 256, max(count, 1) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(raw & 1 if dtype is torch.bool else raw).view(dtype)[:count]
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_true(stats, tensor, indices=None, bounds=(), hashes=True):
+    """`stats` describes `tensor`, whose elements have these global indices."""
+    tensor = tensor.detach().cpu()
+    x = tensor.double().reshape(-1).numpy()
+    finite = x[np.isfinite(x)]
+    counts = len(x), np.isnan(x).sum(), np.isinf(x).sum(), (x == 0).sum(), (finite < 0).sum()
+    assert (stats.numel, stats.n_nan, stats.n_inf, stats.n_zero, stats.n_neg) == counts
+    if stats.hist_exp is not None:
+        bins = Counter((np.frexp(finite[finite != 0])[1] - 1).tolist())
+        assert list(zip(stats.hist_exp, stats.hist_count, strict=True)) == sorted(bins.items())
+    if bounds:
+        edges = torch.tensor(bounds, dtype=torch.float64 if tensor.itemsize > 4 else torch.float32)
+        places = np.searchsorted(edges.double().numpy(), x[~np.isnan(x)], side="left")
+        assert stats.bound_counts == np.bincount(places, minlength=len(bounds) + 1).tolist()
+        assert stats.bounds == list(bounds)
+    unit = 2.0 ** int(np.clip(np.frexp(abs(finite).max(initial=0))[1], -1000, 1000))
+    if len(finite):
+        assert (stats.min, stats.max, stats.abs_max) == (
+            finite.min(),
+            finite.max(),
+            abs(finite).max(),
+        )
+        y = finite / unit
+        size = float(abs(y).mean()) * unit
+        assert stats.mean == pytest.approx(
+            float(y.mean()) * unit, rel=1e-9, abs=size * 1e-13 + 1e-322
+        )
+        assert stats.std == pytest.approx(
+            float(y.std()) * unit, rel=1e-8, abs=size * 1e-14 + 1e-322
+        )
+        rms = math.sqrt((y * y).mean()) * unit
+        assert (stats.abs_mean, stats.rms) == pytest.approx((size, rms), rel=1e-9, abs=1e-322)
+        assert stats.l2 == pytest.approx(rms * math.sqrt(len(y)), rel=1e-9, abs=1e-320)
+    else:
+        names = "min", "max", "abs_max", "mean", "abs_mean", "std", "rms", "l2"
+        assert [getattr(stats, name) for name in names] == [None] * 8
+    if not hashes:
+        return
+    indices = range(len(x)) if indices is None else indices.reshape(-1).tolist()
+    assert stats.fingerprint == fingerprint(words(tensor), indices, tensor.dtype in WIDE)
+    buckets = sketch((x / unit).tolist(), indices, len(stats.sketch)) if stats.sketch else []
+    for found, terms in zip(stats.sketch or [], buckets, strict=True):
+        slack = sum(map(abs, terms)) * 1e-13 * unit + 2e-45
+        with np.errstate(over="ignore"):
+            expected = float(np.float32(math.fsum(terms) * unit))
+        assert found == pytest.approx(expected, rel=2e-7, abs=slack) or slack > 1e38
+
+
+def assert_same(found, expected, sketch_slack=1e-6):
+    """Equal but for the rounding of sums."""
+    found, expected = dataclasses.asdict(found), dataclasses.asdict(expected)
+    size = expected["abs_mean"] or 0
+    for name in ("mean", "abs_mean", "std", "rms", "l2"):
+        assert found.pop(name) == pytest.approx(expected.pop(name), rel=1e-9, abs=size * 1e-13), (
+            name
+        )
+    one, other = found.pop("sketch") or [], expected.pop("sketch") or []
+    assert found == expected
+    largest = max((abs(value) for value in other if math.isfinite(value)), default=0)
+    assert one == pytest.approx(other, abs=largest * sketch_slack)
