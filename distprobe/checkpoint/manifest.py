@@ -1,0 +1,174 @@
+"""The manifest: its records, and its JSON form."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from platform import python_version
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+from distprobe.checkpoint.listing import SKIPPED_FOLDERS
+from distprobe.checkpoint.problems import Problem
+from distprobe.format.errors import InputError
+from distprobe.format.text import open_text, read_json
+from distprobe.format.version import check_version
+
+FORMAT = "distprobe-manifest"
+MANIFEST_VERSION = 1
+MAX_MANIFEST = 2_000_000_000
+MAX_JSON_KEYS = 1000
+SKETCH = 64
+_HASHING = {
+    "file_sha256": "SHA-256 of the file's bytes, links followed",
+    "tensor_sha256": "SHA-256 of the whole tensor's elements, row-major and little-endian",
+    "fingerprint": "as in a run's rows: a 64-bit sum over each element's index and bits",
+    "sketch": f"as in a run's rows: a count sketch of {SKETCH} float32 over finite values",
+    "skipped_folders": list(SKIPPED_FOLDERS),
+}
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    path: str
+    size: int
+    sha256: str
+    format: str | None = None
+    json_keys: tuple[str, ...] | None = None
+    n_json_keys: int | None = None
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    name: str
+    file: str
+    part: str
+    # Its name in the model; None for optimizer state, averages, counters and the like.
+    weight: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    n_nan: int
+    n_inf: int
+    l2: float | None
+    min: float | None
+    max: float | None
+    sha256: str
+    fingerprint: str
+    sketch: tuple[float, ...] | None
+    # An earlier tensor of the same part that is the same storage.
+    tied_to: str | None = None
+    # One rank's piece of a tensor whose other pieces are not in the checkpoint.
+    piece: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def content(self) -> tuple[str, tuple[int, ...], str]:
+        """Equal for tensors that are the same, bit for bit."""
+        return self.dtype, self.shape, self.sha256
+
+
+@dataclass(frozen=True)
+class CheckpointRecord:
+    label: str
+    path: str
+    exists: bool
+    # The folder that the files' paths start from.
+    root: str = ""
+    files: tuple[FileRecord, ...] = ()
+    tensors: tuple[TensorRecord, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": python_version()}
+    for library in ("distprobe", "torch", "numpy", "numba", "safetensors", "transformers"):
+        try:
+            found[library] = version(library)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def _dump(value: Any, depth: int = 0) -> str:
+    """JSON with a line for each file and tensor, so that line tools work on it."""
+    pad = "\n" + "  " * (depth + 1)
+    if isinstance(value, CheckpointRecord) or depth == 0:
+        items = vars(value) if depth else value
+        lines = [f"{pad}{json.dumps(key)}: {_dump(item, depth + 1)}" for key, item in items.items()]
+        return "{" + ",".join(lines) + pad[:-2] + "}"
+    if isinstance(value, tuple) and value:
+        return "[" + ",".join(pad + _dump(item, depth + 1) for item in value) + pad[:-2] + "]"
+    return json.dumps(value, default=vars, allow_nan=False)
+
+
+def manifest_json(checkpoints: Sequence[CheckpointRecord]) -> str:
+    head = {"format": FORMAT, "format_version": MANIFEST_VERSION}
+    record = {"hashing": _HASHING, "versions": _versions()}
+    return _dump({**head, **record, "checkpoints": tuple(checkpoints)}) + "\n"
+
+
+_Record = TypeVar("_Record")
+
+
+def _typed(kind: Any, value: Any, where: str) -> Any:
+    """`value` as the field type `kind`."""
+    if isinstance(kind, UnionType):
+        return None if value is None else _typed(get_args(kind)[0], value, where)
+    if get_origin(kind) is tuple and isinstance(value, list):
+        item_kind = get_args(kind)[0]
+        return tuple(_typed(item_kind, item, where) for item in value)
+    if kind is float and type(value) in (int, float) and abs(value) <= 1.7976931348623157e308:
+        return float(value)
+    if type(value) is kind and kind is not float and (kind is not int or 0 <= value < 2**63):
+        return value
+    if hasattr(kind, "__dataclass_fields__") and isinstance(value, dict):
+        return _record(kind, value, where)
+    raise ValueError(f"{where} holds a value of the wrong type")
+
+
+def _record(kind: type[_Record], value: dict[str, Any], where: str) -> _Record:
+    """Keys that a later version added are passed over."""
+    given = {}
+    for column in fields(kind):  # type: ignore[arg-type]
+        if column.name in value:
+            given[column.name] = _typed(column.type, value[column.name], f"{where}.{column.name}")
+        elif column.default is MISSING:
+            raise ValueError(f"{where} lacks {column.name}")
+    return kind(**given)
+
+
+def is_manifest(path: Path) -> bool:
+    """Whether `path` is a manifest in JSON, even one that another tool has reformatted."""
+    if not path.is_file() or (size := path.stat().st_size) > MAX_MANIFEST:
+        return False
+    with open_text(path, errors="replace") as file:
+        text = file.read(4096)
+        if not re.match(r'\s*\{\s*"', text):
+            return False
+        if FORMAT not in text and size > len(text):
+            text += file.read()
+    return bool(re.search(rf'"format"\s*:\s*"{FORMAT}"', text))
+
+
+def read_manifest(path: Path) -> tuple[CheckpointRecord, ...]:
+    remedy = "give a JSON file that 'distprobe manifest' or a merge wrote"
+    if not path.is_file():
+        raise InputError(f"{path} {'is no file' if path.exists() else 'does not exist'}; {remedy}")
+    if path.stat().st_size > MAX_MANIFEST:
+        raise InputError(f"{path} is over the limit of {MAX_MANIFEST:,} bytes; {remedy}")
+    if not is_manifest(path):
+        raise InputError(f"{path} is not a manifest; {remedy}")
+    match read_json(path):
+        case {"format_version": int(number), **rest}:
+            check_version(number, path)
+            try:
+                return _typed(tuple[CheckpointRecord, ...], rest.get("checkpoints"), "checkpoints")
+            except ValueError as error:
+                raise InputError(f"{path} is damaged: {error}; {remedy}") from None
+    raise InputError(f"{path} has no format_version; {remedy}")

@@ -1,0 +1,214 @@
+"""Finds the tensors in what `torch.save` pickled, from the calls that would rebuild them."""
+
+import re
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from distprobe.checkpoint.pickles import ATOMS, Placeholder, attributes
+from distprobe.checkpoint.problems import corrupt
+from distprobe.checkpoint.stored import (
+    ITEM_SIZES,
+    MAX_TENSORS,
+    Place,
+    Shape,
+    Stored,
+    as_shape,
+    in_one_block,
+    item_size,
+    span,
+    whole_number,
+)
+from distprobe.checkpoint.window import Window
+
+MAX_DEPTH = 200
+
+_STORAGES = {
+    **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16"},
+    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    **{"ComplexDouble": "complex128", "ComplexFloat": "complex64", "Untyped": "uint8"},
+}
+_UNDERSTOOD = re.compile(
+    r"torch\.(_utils\._rebuild_(?!meta).*|_tensor\._rebuild.*|.*Storage|Size|Tensor|device"
+    r"|per_\w+|serialization\._get_layout|storage\._load_from_bytes|nn\.parameter\.Parameter"
+    r"|distributed\.(checkpoint|_?tensor|device_mesh|_mesh_layout)\..*)"
+    r"|collections\.(OrderedDict|defaultdict)|builtins\.(set|frozenset|dict|list)|_codecs\.encode"
+)
+_Found = list[tuple[tuple[str, ...], Stored]]
+
+
+def not_understood(named: set[str]) -> set[str]:
+    """Those of a pickle's classes and functions that stay placeholders."""
+    return {
+        name
+        for name in named
+        if not _UNDERSTOOD.fullmatch(name) and name.removeprefix("torch.") not in ITEM_SIZES
+    }
+
+
+def short_name(value: Placeholder) -> str:
+    return value.name.rpartition(".")[2]
+
+
+def storage_dtype(kind: Placeholder) -> str:
+    name = short_name(kind).removesuffix("Storage")
+    return _STORAGES.get(name, name.lower())
+
+
+def _position(spec: dict[str, Any], ndim: int) -> tuple[Shape, ...] | None:
+    """For each dimension of a DTensor, its mesh coordinates that split it, outermost first."""
+    coordinate = attributes(spec["mesh"]).get("_coordinate_on_dim")
+    orders = [entry.args[1] for entry in spec.get("shard_order") or ()]
+    splits: list[list[tuple[str, int]]] = [[] for _ in range(ndim)]
+    if coordinate is None:
+        return None
+    for placement, index in zip(spec["placements"], as_shape(coordinate), strict=True):
+        if (kind := short_name(placement)) != "Replicate":
+            if (dim := attributes(placement).get("dim")) is None:
+                return None
+            splits[dim].append((kind, index))
+    for split in splits:
+        kinds = [kind for kind, _ in split]
+        # FSDP2 over tensor parallelism: the later mesh dimension split the tensor first.
+        if kinds == ["_StridedShard", "Shard"]:
+            split.reverse()
+        elif set(kinds) - {"Shard"} or any(list(o) != sorted(as_shape(o)) for o in orders):
+            return None
+    return tuple(tuple(index for _, index in split) for split in splits)
+
+
+class _Search:
+    """One walk over an object graph, which may share objects and hold cycles."""
+
+    def __init__(self, locate: Callable[[Placeholder], tuple[str, Window]]) -> None:
+        self._locate = locate
+        # Each object is held beside its result, so that its id is not reused.
+        self._seen: dict[int, tuple[Any, _Found]] = {}
+        self._depth = self._work = 0
+
+    def tensors(self, value: Any) -> _Found:
+        if isinstance(value, ATOMS):
+            return []
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        self._seen[id(value)] = value, []
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise corrupt(f"its objects are nested over {MAX_DEPTH} deep")
+        if isinstance(value, Placeholder):
+            found, repeats = self._object(value)
+        else:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            found, repeats = self._children(items), True
+        self._depth -= 1
+        if repeats:
+            self._seen[id(value)] = value, found
+        return found
+
+    def _children(self, items: Iterable[tuple[Any, Any]]) -> _Found:
+        found: _Found = []
+        for number, (key, value) in enumerate(items):
+            if below := self.tensors(value):
+                # An optimizer's own state is keyed by parameters, which have no names.
+                name = str(key if isinstance(key, (*ATOMS, tuple)) else number)[:1000]
+                found += [((name, *keys), tensor) for keys, tensor in below]
+                self._work += sum(len(keys) + 1 for keys, _ in below)
+                if len(found) > MAX_TENSORS or self._work > 20 * MAX_TENSORS:
+                    raise corrupt(f"it claims more than the limit of {MAX_TENSORS:,} tensors")
+        return found
+
+    def _object(self, value: Placeholder) -> tuple[_Found, bool]:
+        """An object's tensors, and whether each further reference to it names them again."""
+        if value.args is None:
+            return [], True
+        if value.name.startswith("torch.") and (found := self._rebuilt(value)) is not None:
+            return found, True
+        state = attributes(value)
+        if all(isinstance(state.get(key), dict) for key in ("_parameters", "_buffers", "_modules")):
+            return self._module(state), True
+        members = [*enumerate(value.args), *value.items.items(), *state.items()]
+        return self._children(members) + ([] if state else self.tensors(value.state)), False
+
+    def _module(self, state: dict[str, Any]) -> _Found:
+        """What `state_dict()` would give."""
+        transient = {n for n in state.get("_non_persistent_buffers_set", ()) if isinstance(n, str)}
+        buffers = [item for item in state["_buffers"].items() if item[0] not in transient]
+        members = [*state["_parameters"].items(), *buffers, *state["_modules"].items()]
+        return [((".".join(keys),), tensor) for keys, tensor in self._children(members)]
+
+    def _rebuilt(self, call: Placeholder) -> _Found | None:
+        args: Any = call.args
+        match short_name(call):
+            case "_rebuild_tensor":
+                return [((), self._dense(*args))]
+            case "_rebuild_tensor_v2":
+                return [((), self._dense(*args[:4], None, *args[6:7]))]
+            case "_rebuild_tensor_v3":
+                return [((), self._dense(*args[:4], short_name(args[6]), *args[7:8]))]
+            case "_rebuild_qtensor":
+                scale = _scalar(args[4][1], "float64", "<d") or self.tensors(args[4][1])[0][1]
+                zero = _scalar(args[4][2], "int64", "<q") or self.tensors(args[4][2])[0][1]
+                return [((), self._dense(*args[:4])), (("q_scale",), scale), (("q_zero",), zero)]
+            case "_rebuild_sparse_tensor":
+                coo = args[0].args == ("torch.sparse_coo",)
+                names = ("indices", "values") if coo else ("offsets", "indices", "values")
+                return self._children(zip(names, args[1], strict=False))
+            case "_rebuild_from_type" | "_rebuild_from_type_v2":
+                return self._subclass(args[0], args[2], args[3])
+            case "Parameter" | "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return self.tensors(args[0])
+            case "_rebuild_device_tensor_from_cpu_tensor":
+                return self.tensors(args[0])
+        return None
+
+    def _subclass(self, function: Placeholder, args: tuple[Any, ...], state: Any) -> _Found:
+        if short_name(function) != "_rebuild_wrapper_subclass":
+            return self.tensors(Placeholder(function.name, tuple(args)))
+        inner = attributes(Placeholder("state", state=state))
+        if short_name(args[0]) != "DTensor":
+            return self._children(inner.items()) if inner else self.tensors(state)
+        whole, found = as_shape(args[2]), []
+        place = Place(_position(attributes(inner["_spec"]), len(whole)), whole)
+        for keys, local in self.tensors(inner["_local_tensor"]):
+            replica = place.position is not None and not any(place.position)
+            plain = replica or len(local.shape) != len(whole)
+            found.append((keys, local if plain else replace(local, place=place)))
+        return found
+
+    def _dense(
+        self,
+        storage: Placeholder,
+        first: Any,
+        shape: Any,
+        strides: Any,
+        dtype: str | None = None,
+        flags: Any = None,
+    ) -> Stored:
+        stored_as, data = self._locate(storage)
+        dtype = dtype or stored_as
+        size, shape, strides = item_size(dtype), as_shape(shape), as_shape(strides)
+        needed = (whole_number(first) + span(shape, strides)) * size
+        if len(strides) != len(shape) or (needed > data.size and 0 not in shape):
+            raise corrupt(
+                f"a tensor of shape {list(shape)} claims {needed:,} bytes "
+                f"of a storage that has {data.size:,}"
+            )
+        tensor = in_one_block(dtype, shape, data.source, data.start + first * size, strides)
+        signed = dtype.startswith("complex") or dtype in ("float16", "float32", "float64")
+        marks = tuple(flag for flag in ("conj", "neg") if signed and (flags or {}).get(flag))
+        return replace(tensor, flags=marks) if marks else tensor
+
+
+def _scalar(value: Any, dtype: str, code: str) -> Stored | None:
+    if isinstance(value, Placeholder):
+        return None
+    try:
+        return in_one_block(dtype, (), struct.pack(code, value), 0)
+    except struct.error:
+        raise corrupt("a quantised tensor's scale or zero point is not a number") from None
+
+
+def find_tensors(root: Any, locate: Callable[[Placeholder], tuple[str, Window]]) -> list[Stored]:
+    """The tensors under `root`. `locate` gives a storage's dtype and bytes."""
+    return [replace(tensor, keys=keys) for keys, tensor in _Search(locate).tensors(root)]

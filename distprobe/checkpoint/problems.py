@@ -1,0 +1,81 @@
+"""What can be wrong with a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from distprobe.format.errors import InputError
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fault. `path` is relative to the checkpoint, and a warning does not fail it."""
+
+    problem: str
+    path: str
+    message: str
+    tensor: str | None = None
+    severity: str = "error"
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}"
+
+
+class Unreadable(InputError):
+    """A reader cannot go on with its file. `problem` is the name that `verify` gives that."""
+
+    def __init__(self, problem: str, message: str) -> None:
+        super().__init__(message)
+        self.problem = problem
+
+    def at(self, path: str) -> Problem:
+        # A file in a format that is not read here may well be sound.
+        severity = "warning" if self.problem == "unsupported" else "error"
+        return Problem(self.problem, path, str(self), severity=severity)
+
+
+def corrupt(found: str) -> Unreadable:
+    return Unreadable("corrupt", f"{found}; restore the file or save it again")
+
+
+def truncated(found: str) -> Unreadable:
+    return Unreadable("truncated", f"{found}; the save or copy was cut short, so repeat it")
+
+
+def unsupported(found: str) -> Unreadable:
+    return Unreadable("unsupported", f"{found}, so its tensors were not read; save it again")
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Report a structure that is not what its format promises as `corrupt`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise corrupt(f"{what} is malformed ({str(error)[:80]})") from None
+    except RecursionError:
+        raise corrupt(f"{what} is nested too deeply") from None
+
+
+@contextmanager
+def recording(problems: list[Problem], path: str) -> Iterator[None]:
+    """Add a failure to read `path` to `problems`, and go on after the block."""
+    try:
+        yield
+    except Unreadable as error:
+        problems.append(error.at(path))
+    except FileNotFoundError:
+        problems.append(Problem("missing_file", path, "the file is not there; restore it"))
+    except OSError as error:
+        message = f"cannot be read: {error.strerror or error}; check its permissions and its disk"
+        problems.append(Problem("unreadable", path, message))
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    """The first few of `names`, for a message."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(name[:200] for name in names[:limit]) + more
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,194 @@
+"""Reads what `torch.save` writes: a zip archive or, before torch 1.6, pickles and then storages."""
+
+import functools
+import io
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from distprobe.checkpoint.pickled_tensors import find_tensors, not_understood, storage_dtype
+from distprobe.checkpoint.pickles import Placeholder, read_pickle
+from distprobe.checkpoint.problems import Unreadable, corrupt, parsing, truncated, unsupported
+from distprobe.checkpoint.stored import Checksum, Parsed, item_size, whole_number
+from distprobe.checkpoint.window import MAX_READ, Window
+
+_ZIP = b"PK\x03\x04"
+_ZIP_END = b"PK\x05\x06"
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+# Real pickles deflate about tenfold.
+_MAX_DEFLATION = 100
+
+
+def is_torch_file(window: Window) -> bool:
+    head = window.peek(512)
+    if head.startswith(_ZIP):
+        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        return name.endswith(b"/data.pkl")
+    return head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
+
+
+def _storage_id(storage: Placeholder) -> tuple[str, str, int, Any]:
+    """A storage's dtype, key and size in bytes, and the range of it that a legacy view takes."""
+    (saved,) = storage.args or ()
+    _, kind, key, _, numel, *view = saved
+    if not isinstance(key, str | int):
+        raise TypeError("a storage's key is not text")
+    dtype = storage_dtype(kind)
+    return dtype, str(key), whole_number(numel) * item_size(dtype), view[0] if view else None
+
+
+def _member(window: Window, info: zipfile.ZipInfo) -> Window:
+    """A member's bytes as they lie in the archive."""
+    header = window.within(whole_number(info.header_offset), 30)
+    if header.start + 30 > window.start + window.size or header.peek(4) != _ZIP:
+        raise corrupt(f"the archive has no record where it lists {info.filename[:200]}")
+    start = info.header_offset + 30 + sum(struct.unpack("<HH", header.read(30)[26:]))
+    if start + info.compress_size > window.size:
+        raise corrupt(f"{info.filename[:200]} claims {info.compress_size:,} bytes, past the end")
+    return window.within(start, info.compress_size)
+
+
+def _directory(window: Window) -> list[zipfile.ZipInfo]:
+    try:
+        return zipfile.ZipFile(window).infolist()  # type: ignore[call-overload]
+    except (zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as error:
+        tail = min(window.size, 1 << 16)
+        if _ZIP_END not in window.within(window.size - tail, tail).read()[:-18]:
+            raise truncated(
+                f"the archive ends at {window.size:,} bytes with no directory"
+            ) from None
+        raise corrupt(f"the archive's directory is malformed ({error})") from None
+
+
+def _small_member(data: Window, info: zipfile.ZipInfo) -> bytes:
+    if info.compress_type == zipfile.ZIP_STORED:
+        return data.read()
+    limit = min(MAX_READ, _MAX_DEFLATION * data.size + (1 << 16))
+    try:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.read(), limit)
+    except zlib.error as error:
+        raise corrupt(f"{info.filename[:200]} does not decompress ({error})") from None
+
+
+def _read_zip(window: Window, named: set[str]) -> Parsed:
+    # Every member lies in one folder, named after the file as it was first saved.
+    members = {
+        info.filename.partition("/")[2]: (_member(window, info), info)
+        for info in _directory(window)
+    }
+    if "data.pkl" not in members:
+        raise corrupt("the archive has no data.pkl, so torch.save did not write it")
+    if "byteorder" in members and _small_member(*members["byteorder"]) == b"big":
+        raise unsupported("it was saved on a big-endian machine")
+
+    def locate(storage: Placeholder) -> tuple[str, Window]:
+        dtype, key, size, _ = _storage_id(storage)
+        if f"data/{key}" not in members:
+            raise corrupt(f"the archive lacks the storage data/{key[:40]}")
+        data, info = members[f"data/{key}"]
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise unsupported("its tensors were compressed after torch.save wrote them")
+        if size > data.size:
+            raise corrupt(f"the storage data/{key[:40]} needs {size:,} bytes and has {data.size:,}")
+        return dtype, data
+
+    root = read_pickle(io.BytesIO(_small_member(*members["data.pkl"])), named)
+    # A CRC of 0 means that it was not computed.
+    checksums = [
+        Checksum(data.source, data.start, data.size, info.CRC)
+        for data, info in members.values()
+        if info.CRC and info.compress_type == zipfile.ZIP_STORED and isinstance(data.source, Path)
+    ]
+    return Parsed(find_tensors(root, locate), checksums)
+
+
+def next_pickle(window: Window, named: set[str]) -> Any:
+    """The pickle at the window's position. One that runs off the end was cut short."""
+    try:
+        return read_pickle(window, named)
+    except Unreadable:
+        if window.tell() < window.size:
+            raise
+        raise truncated(f"it ends at {window.size:,} bytes, inside a pickle") from None
+
+
+def _storage_ids(root: Any) -> dict[str, tuple[str, int]]:
+    """The dtype and size of every storage under `root`, in a tensor or not."""
+    ids, seen, pending = {}, set(), [root]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, Placeholder):
+            pending += [value.args, value.state, value.items]
+            if value.name == "persistent id" and value.args and value.args[0][0] == "storage":
+                dtype, key, size, _ = _storage_id(value)
+                ids[key] = dtype, size
+    return ids
+
+
+def _legacy(window: Window, named: set[str]) -> tuple[Any, dict[str, Window]]:
+    """The object and the storages that follow the legacy format's magic number."""
+    _, system, root, keys = (next_pickle(window, named) for _ in range(4))
+    if not system.get("little_endian", True):
+        raise unsupported("it was saved on a big-endian machine")
+    ids, storages, end = _storage_ids(root), {}, window.tell()
+    for key in keys:
+        if not isinstance(key, str):
+            raise TypeError("a storage's key is not text")
+        storages[key] = window.within(end + 8, ids[key][1])
+        end += 8 + ids[key][1]
+    if end > window.size:
+        raise truncated(f"its storages need {end:,} bytes and the file has {window.size:,}")
+    return root, storages
+
+
+def _read_pickles(window: Window, named: set[str]) -> Parsed:
+    root, storages = next_pickle(window, named), dict[str, Window]()
+    if isinstance(root, int) and root == _LEGACY_MAGIC:
+        root, storages = _legacy(window, named)
+
+    @functools.cache
+    def embedded(content: Any) -> tuple[str, Window]:
+        """`pickle.dump` puts each storage in a legacy file of its own, inside the pickle."""
+        data = content if isinstance(content, bytes) else content.args[0].encode("latin-1")
+        inner = Window(io.BytesIO(data), data, 0, len(data))
+        next_pickle(inner, named)
+        storage, found = _legacy(inner, named)
+        dtype, key, _, _ = _storage_id(storage)
+        return dtype, found[key]
+
+    def locate(storage: Placeholder) -> tuple[str, Window]:
+        match storage:
+            case Placeholder(
+                "torch.storage._load_from_bytes", [bytes() | Placeholder() as content]
+            ):
+                return embedded(content)
+        dtype, key, _, view = _storage_id(storage)
+        skipped = whole_number(view[1]) * item_size(dtype) if view else 0
+        return dtype, storages[key].within(skipped, storages[key].size - skipped)
+
+    return Parsed(find_tensors(root, locate))
+
+
+def read_torch_file(window: Window) -> Parsed:
+    head, named = window.peek(512), set[str]()
+    with parsing("the saved object"):
+        if head.startswith(_ZIP):
+            parsed = _read_zip(window, named)
+        elif _ZIP.startswith(head):
+            raise truncated(f"it has only {window.size} bytes")
+        elif head.startswith((b"\x80", b"(", b"c", b"}")):
+            parsed = _read_pickles(window, named)
+        elif head[257:262] == b"ustar":
+            raise unsupported("it is a tar archive")
+        else:
+            raise corrupt(f"it starts with {head[:12]!r}, which torch.save never writes")
+    parsed.placeholders = not_understood(named)
+    return parsed
