@@ -1,0 +1,6 @@
+# Preset: every probe but reference.
+all:
+  steps: null
+  ranks: null
+  include: null
+  exclude: null

@@ -1,0 +1,6 @@
+# Optimizer state after the step.
+optimizer:
+  steps: null
+  ranks: null
+  include: null
+  exclude: null

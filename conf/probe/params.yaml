@@ -1,0 +1,6 @@
+# Parameters, as the step's forward used them.
+params:
+  steps: null
+  ranks: null
+  include: null
+  exclude: null

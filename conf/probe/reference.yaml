@@ -1,0 +1,6 @@
+# Float64 recomputations, and the error against them.
+reference:
+  steps: null
+  ranks: null
+  include: null
+  exclude: null

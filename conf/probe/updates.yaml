@@ -1,0 +1,6 @@
+# Weights after the step minus weights before.
+updates:
+  steps: null
+  ranks: null
+  include: null
+  exclude: null

@@ -1,0 +1,155 @@
+"""The built-in trainer's checkpoints: whole tensors, so that any world size can resume them."""
+
+import shutil
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from distprobe.format.errors import InputError
+from distprobe.workload.batches import Cursor
+from distprobe.workload.config import GptSizes
+from distprobe.workload.hashing import file_sha256
+from distprobe.workload.records import read_record, write_record
+from distprobe.workload.token_files import (
+    MANIFEST,
+    manifest_tokenizer,
+    read_manifest,
+    staging_folder,
+)
+from distprobe.workload.tokenizer import Tokenizer
+from distprobe.workload.world import World
+
+RECORD = "trainer.json"
+WEIGHTS = "model.safetensors"
+# Not a format that the checkpoint readers open, so verify and diff speak of the weights alone.
+OPTIMIZER = "optimizer.npz"
+
+
+@dataclass(frozen=True)
+class Progress:
+    attempt: int
+    # Steps finished, which is also the number of the next one.
+    step: int
+    cursor: Cursor
+
+
+@dataclass(frozen=True)
+class SaveRecord:
+    """`trainer.json`."""
+
+    progress: Progress
+    gpt: GptSizes | None
+    # Of the weights, the optimizer state and the token manifest, which has the tokenizer's.
+    sha256: dict[str, str]
+
+
+def read_save(checkpoint: Path) -> SaveRecord | None:
+    """The trainer's record of a checkpoint folder, or None if another trainer wrote it."""
+    ours = (checkpoint / RECORD).is_file()
+    return read_record(SaveRecord, checkpoint / RECORD) if ours else None
+
+
+def latest_save(checkpoints: Path) -> Path | None:
+    """The last checkpoint of the last attempt that saved one."""
+    saves = []
+    for path in checkpoints.glob(f"step-*/{RECORD}"):
+        progress = read_record(SaveRecord, path).progress
+        saves.append((progress.attempt, progress.step, path.parent))
+    return max(saves)[2] if saves else None
+
+
+def is_unchanged(checkpoint: Path, record: SaveRecord, name: str) -> bool:
+    return file_sha256(checkpoint / name) == record.sha256.get(name)
+
+
+def chained_tokenizer(checkpoint: Path, record: SaveRecord) -> Tokenizer:
+    """Follow the hashes from a checkpoint to its token manifest, and on to its tokenizer."""
+    if not is_unchanged(checkpoint, record, MANIFEST):
+        raise InputError(
+            f"the token manifest {checkpoint / MANIFEST} is not the one whose SHA-256 {RECORD} "
+            "records; restore it from the run's tokens folder"
+        )
+    return manifest_tokenizer(checkpoint)
+
+
+def _whole(tensor: Tensor, world: World) -> Tensor:
+    """Every rank takes part in the gather, and only the first keeps the result."""
+    tensor = tensor.detach()
+    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.cpu().contiguous() if world.rank == 0 else torch.empty(0)
+
+
+def _publish(staged: Path, progress: Progress) -> Path:
+    name = f"step-{progress.step:06d}"
+    if not (staged.parent / name).exists():
+        with suppress(OSError):
+            return staged.rename(staged.parent / name)
+    return staged.rename(staged.parent / f"{name}-attempt-{progress.attempt:04d}")
+
+
+def write_save(
+    checkpoints: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    progress: Progress,
+    tokens: Path,
+    world: World,
+) -> Path:
+    """Save into a new folder under `checkpoints`, and return it. Call it on every rank."""
+    # A tied weight is saved once, under its first name.
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, tensor))
+    weights = {name: _whole(tensor, world) for name, tensor in unique.values()}
+    state = {
+        f"{name}/{slot}": _whole(value, world).numpy()
+        for name, parameter in model.named_parameters()
+        for slot, value in optimizer.state.get(parameter, {}).items()
+    }
+
+    def write() -> Path:
+        with staging_folder(checkpoints) as staged:
+            (staged / WEIGHTS).write_bytes(save(weights, metadata={"format": "pt"}))
+            np.savez(staged / OPTIMIZER, **state)  # type: ignore[arg-type]
+            for name in [MANIFEST, *read_manifest(tokens).tokenizer.sha256]:
+                shutil.copyfile(tokens / name, staged / name)
+            if save_config := getattr(getattr(model, "config", None), "save_pretrained", None):
+                save_config(staged)
+            sizes = getattr(model, "sizes", None)
+            hashes = {name: file_sha256(staged / name) for name in (WEIGHTS, OPTIMIZER, MANIFEST)}
+            record = SaveRecord(progress, sizes if isinstance(sizes, GptSizes) else None, hashes)
+            write_record(staged / RECORD, record)
+            return _publish(staged, progress)
+
+    return world.on_first_rank(write)
+
+
+def _placed_like(parameter: Tensor, value: Tensor) -> Tensor:
+    value = value.to(parameter.device)
+    if not isinstance(parameter, DTensor):
+        return value
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def restore_optimizer(checkpoint: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Give each rank its pieces of the saved optimizer state."""
+    parameters = dict(model.named_parameters())
+    try:
+        with np.load(checkpoint / OPTIMIZER, allow_pickle=False) as saved:
+            for key in saved:
+                name, _, slot = key.rpartition("/")
+                if (parameter := parameters.get(name)) is not None:
+                    value = torch.from_numpy(saved[key])
+                    state = optimizer.state[parameter]
+                    state[slot] = value if slot == "step" else _placed_like(parameter, value)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"cannot read {checkpoint / OPTIMIZER} ({error}); resume from another checkpoint"
+        ) from None
