@@ -17,6 +17,8 @@ class AttemptRecord:
 
     attempt: int
     world_size: int
+    # Ranks of one launch share this token, which is how they find the same attempt.
+    launch: str = ""
     started: str = ""
     command: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
@@ -76,12 +78,20 @@ def read_ranks(folder: RunFolder, attempt: int) -> list[RankRecord]:
     return _read(RankRecord, list(folder.attempt(attempt).glob("rank-*.json")))
 
 
-def write_attempt(folder: RunFolder, record: AttemptRecord) -> None:
-    """Record an attempt, unless another rank has."""
+def write_attempt(folder: RunFolder, record: AttemptRecord) -> AttemptRecord | None:
+    """Record an attempt, unless another rank has. Returns the record that stands."""
+    path = folder.attempt(record.attempt) / "attempt.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
-        write_json(folder.attempt(record.attempt) / "attempt.json", asdict(record), overwrite=False)
+        write_json(path, asdict(record), overwrite=False)
+    return next(iter(_read(AttemptRecord, [path])), None)
+
+
+def rank_path(folder: RunFolder, attempt: int, rank: int) -> Path:
+    """Where one rank's record is."""
+    return folder.attempt(attempt) / f"rank-{rank:05d}.json"
 
 
 def write_rank(folder: RunFolder, record: RankRecord) -> None:
     """Replace one rank's record."""
-    write_json(folder.attempt(record.attempt) / f"rank-{record.rank:05d}.json", asdict(record))
+    write_json(rank_path(folder, record.attempt, record.rank), asdict(record))

@@ -1,0 +1,129 @@
+"""The probes, and which steps, ranks and names each one takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from distprobe.format.errors import ConfigError, suggest
+from distprobe.format.patterns import Pattern, parse_patterns
+from distprobe.format.ranges import Ranges, parse_ranges
+
+
+@dataclass(frozen=True)
+class ProbeType:
+    """The `kind` of row that a probe writes, what its patterns match, and its own options."""
+
+    kind: str
+    target: str
+    options: tuple[str, ...] = ()
+
+
+PROBES = {
+    "grads": ProbeType("grad", "parameter"),
+    "unclipped_grads": ProbeType("unclipped_grad", "parameter"),
+    "local_grads": ProbeType("local_grad", "parameter"),
+    "activations": ProbeType("activation", "module"),
+    "activation_grads": ProbeType("activation_grad", "module"),
+    "inputs": ProbeType("input", "input"),
+    "params": ProbeType("param", "parameter"),
+    "buffers": ProbeType("buffer", "buffer"),
+    "updates": ProbeType("update", "parameter"),
+    "optimizer": ProbeType("optimizer_state", "parameter"),
+}
+PRESETS = {
+    "health": tuple(name for name in PROBES if name not in ("buffers", "reference")),
+    "all": tuple(name for name in PROBES if name != "reference"),
+}
+DEFAULT_PROBES = ("grads", "activations")
+SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What one probe captures."""
+
+    probe: str
+    steps: Ranges
+    ranks: Ranges
+    include: tuple[Pattern, ...]
+    exclude: tuple[Pattern, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return PROBES[self.probe].kind
+
+    @property
+    def target(self) -> str:
+        return PROBES[self.probe].target
+
+    def takes(self, name: str) -> bool:
+        if self.include and not any(pattern.covers(name) for pattern in self.include):
+            return False
+        return not any(pattern.covers(name) for pattern in self.exclude)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "steps": str(self.steps),
+            "ranks": str(self.ranks),
+            "include": [pattern.text for pattern in self.include],
+            "exclude": [pattern.text for pattern in self.exclude],
+        }
+
+
+def _own_keys(probes: Any) -> dict[str, dict[str, Any]]:
+    """Each chosen probe with the keys that were given for it alone, presets expanded."""
+    if isinstance(probes, str):
+        probes = [name.strip() for name in probes.split(",")]
+    if isinstance(probes, list | tuple | set) and all(isinstance(name, str) for name in probes):
+        probes = dict.fromkeys(probes)
+    if not isinstance(probes, Mapping):
+        raise ConfigError(f"probes takes a name, a list of names or a mapping, not {probes!r}")
+    chosen: dict[str, dict[str, Any]] = {}
+    # Presets first, so that a probe's own keys override theirs.
+    for name in sorted(probes, key=lambda name: name not in PRESETS):
+        known = [*PROBES, *PRESETS]
+        if name not in known:
+            remedy = suggest(str(name), known) or f"; choose from {', '.join(known)}"
+            raise ConfigError(f"unknown probe {name!r}{remedy}")
+        keys = probes[name] or {}
+        if not isinstance(keys, Mapping):
+            raise ConfigError(f"probe.{name} takes keys such as steps and include, not {keys!r}")
+        allowed = SELECTION_KEYS + (PROBES[name].options if name in PROBES else ())
+        for key in keys:
+            if key not in allowed:
+                raise ConfigError(f"unknown key 'probe.{name}.{key}'{suggest(str(key), allowed)}")
+        for probe in PRESETS.get(name, (name,)):
+            chosen.setdefault(probe, {}).update({k: v for k, v in keys.items() if v is not None})
+    return chosen
+
+
+def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection, ...]:
+    """A selection for each of `probes`, which inherits the four selection keys in `shared`."""
+
+    def parse(key: str, value: Any, label: str) -> Any:
+        if key in ("steps", "ranks"):
+            return parse_ranges("all" if value is None else value, label)
+        return parse_patterns(value, label)
+
+    inherited = {key: parse(key, shared.get(key), key) for key in SELECTION_KEYS}
+    selections = []
+    for probe, own in _own_keys(probes).items():
+        keys = dict(inherited)
+        for key in SELECTION_KEYS:
+            if key in own:
+                keys[key] = parse(key, own.pop(key), f"probe.{probe}.{key}")
+        selections.append(Selection(probe, **keys, options=own))
+    return tuple(selections)
+
+
+def check_ranks(selections: tuple[Selection, ...], world_size: int) -> None:
+    """Refuse a rank that the job does not have."""
+    for selection in selections:
+        if selection.ranks.highest_named >= world_size:
+            have = "only rank 0" if world_size == 1 else f"ranks 0-{world_size - 1}"
+            raise ConfigError(
+                f"ranks={selection.ranks} names rank {selection.ranks.highest_named}, but the "
+                f"world size is {world_size}: the job has {have}"
+            )

@@ -1,0 +1,214 @@
+"""`attach` and the `Probe` that it returns."""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+
+from distprobe.format.errors import ConfigError
+from distprobe.format.selection import DEFAULT_PROBES
+from distprobe.probe.discovery import Discovery
+from distprobe.probe.launch import current_launch
+from distprobe.probe.layouts import Layout, is_dtensor, plain
+from distprobe.probe.optimizers import innermost
+from distprobe.probe.output import Output
+from distprobe.probe.passes import batch_layout
+from distprobe.probe.plan import list_names, require_matches
+from distprobe.probe.rendezvous import join_run
+from distprobe.probe.rows import Item
+from distprobe.probe.session import Session
+from distprobe.probe.settings import Settings, parse_settings
+from distprobe.probe.state import saved_items
+from distprobe.probe.survey import survey
+
+
+class Probe:
+    """A rank's hooks and its writer. `attach` makes one."""
+
+    def __init__(
+        self, settings: Settings, models: dict[str, nn.Module] | None, optimizers: list[Any]
+    ) -> None:
+        self._settings = settings
+        self._folder = join_run(settings.run_dir)
+        self._pid = os.getpid()
+        self._closed = False
+        self._started: Session | None = None
+        self._discovers = models is None
+        self._discovery = Discovery(self._session) if models is None else None
+        # The names logged before the update of the latest step that had any.
+        self._logged_early: tuple[object, set[str]] = (None, set())
+        atexit.register(self._close_at_exit)
+        try:
+            for optimizer in optimizers:
+                self._session().optimizers.add(optimizer)
+            if models is not None:
+                self._session().add_models(models)
+        except BaseException:
+            self._close("failed", quiet=True)
+            raise
+
+    def _session(self) -> Session:
+        # A script learns its rank only once it runs, so the attempt is joined on first use.
+        if self._started is None:
+            output = Output(self._folder, self._settings)
+            self._started = Session(self._settings, output, self._discovers)
+        return self._started
+
+    @property
+    def run_dir(self) -> Path:
+        """The run's folder."""
+        return self._folder.root
+
+    @property
+    def attempt(self) -> int:
+        """Which attempt of the run this is, from 0."""
+        return self._session().output.record.attempt
+
+    def log(self, name: str, value: Any) -> None:
+        """Record a tensor or number under the current step, whatever the selection.
+
+        After `optimizer.step()` that is still the step that it ended, unless `name` was logged
+        before that update as well: then the loop has come round, and the next step has begun.
+        """
+        if not self._closed:
+            self._session().faults.guarded(f"log {name!r}", self._log)(str(name), value)
+
+    def _log(self, name: str, value: Any) -> None:
+        session = self._session()
+        if not isinstance(value, torch.Tensor):
+            exact = torch.float64 if isinstance(value, float) else None
+            value = torch.as_tensor(value, dtype=exact, device="cpu")
+        step, names = self._logged_early
+        if session.clock.ended and step is session.clock.step and name in names:
+            session.advance()
+        if not session.clock.ended:
+            names = names if step is session.current_step() else set()
+            self._logged_early = (session.current_step(), names | {name})
+        session.resurvey()
+        layout = batch_layout(value, session.models[0]) if session.models else Layout()
+        if is_dtensor(value) and layout.layout == "partial" and value.dim() == 0:
+            session.faults.warn(
+                f"partial {name}",
+                f"{name!r} is one term of a sum over ranks, so only its sketch can be merged; "
+                "log its full_tensor() instead",
+            )
+        session.record("logged", [Item(name, plain(value), layout)])
+
+    def checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Record the weights that were just saved to `path`. Call it on every rank."""
+        if not self._closed:
+            self._session().faults.guarded("record a checkpoint", self._checkpoint)(path)
+
+    def _checkpoint(self, path: str | os.PathLike[str]) -> None:
+        session = self._session()
+        session.resurvey()
+        label = self._folder.label(Path(path).expanduser())
+        for model in session.models:
+            session.record("saved_param", saved_items(model, label))
+        session.output.writer.flush_soon()
+
+    def step(self) -> None:
+        """End the current step, in a job that has no optimizer."""
+        if not self._closed:
+            session = self._session()
+            session.faults.guarded("end a step", session.end_by_hand)()
+
+    def close(self) -> None:
+        """Remove every hook, write what is left, and merge if this rank is the last."""
+        self._close("finished")
+
+    def _close(self, status: str, quiet: bool = False) -> None:
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        silence = None
+        if self._discovery is not None:
+            self._discovery.close()
+            silence = self._discovery.explain_silence()
+        session = self._session()
+        try:
+            session.close(warn=status == "finished")
+            if silence and status == "finished":
+                session.faults.warn("silence", silence)
+        finally:
+            answered = session.output.close(status)
+        session.faults.raise_deferred()
+        if answered and not (quiet or silence or self._settings.list_names):
+            # A script's standard output is its own.
+            merge = session.faults.guarded("merge", session.output.merge_if_last)
+            merge(2 if self._discovers else 1)
+
+    def _close_at_exit(self) -> None:
+        crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
+        self._close("failed" if crashed else "finished")
+
+    def __enter__(self) -> "Probe":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        fine = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._close("finished" if fine else "failed", quiet=isinstance(error, ConfigError))
+
+
+def _named_models(model: Any) -> dict[str, nn.Module] | None:
+    if model is None or isinstance(model, nn.Module):
+        return None if model is None else {"": model}
+    if isinstance(model, Mapping) and model:
+        if all(isinstance(module, nn.Module) for module in model.values()):
+            return {str(key): module for key, module in model.items()}
+    raise ConfigError(
+        f"model is a {type(model).__name__}; attach takes a torch.nn.Module or a dict of them"
+    )
+
+
+def _optimizer_list(optimizer: Any) -> list[Any]:
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [innermost(member) for member in given if member is not None]
+    for member in optimizers:
+        if not isinstance(member, torch.optim.Optimizer):
+            raise ConfigError(
+                f"optimizer is a {type(member).__name__}; attach takes a torch.optim.Optimizer or "
+                "a list of them. With any other, leave it out and call probe.step()"
+            )
+    return optimizers
+
+
+def attach(
+    model: nn.Module | Mapping[str, nn.Module] | None = None,
+    optimizer: Any = None,
+    probes: Any = DEFAULT_PROBES,
+    **keys: Any,
+) -> Probe:
+    """Hook `model` on this rank, and return the `Probe` that writes its rows.
+
+    `model` may be a dict of models, whose keys prefix the names, and `optimizer` a list. With no
+    model, both are found as the job uses them. `probes` is a name, a list of names, or a mapping
+    from names to their own `steps`, `ranks`, `include` and `exclude`.
+
+    The other keys are `run_dir`, `steps`, `ranks`, `include`, `exclude`, `start_step`,
+    `histogram`, `sketch`, `bounds`, `merge`, `list_names`, `on_error` and `config`, and for
+    trainers that shard by hand `dp_group`, `tp_group`, `shard_dims` and `first_rank`. A wrong one
+    raises `ConfigError`, before anything is hooked or written.
+    """
+    settings = parse_settings(probes=probes, **keys)
+    models, optimizers = _named_models(model), _optimizer_list(optimizer)
+    if models is not None:
+        launch = current_launch()
+        seen = [survey(k, module, None, settings.declared, launch) for k, module in models.items()]
+        if all(one.topology.whole_model for one in seen):
+            require_matches(settings.selections, seen)
+        if settings.list_names:
+            list_names(settings.selections, seen, launch.rank)
+    return Probe(settings, models, optimizers)

@@ -1,0 +1,147 @@
+"""Follows each model's forward passes, and tells training from evaluation."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from distprobe.probe import torch_private
+from distprobe.probe.collector import Collector
+from distprobe.probe.hooks import Call, Found, HookSet, ModuleHook, arguments, nothing
+from distprobe.probe.layouts import Layout, dtensor_layout, is_dtensor, plain
+from distprobe.probe.nested import loss_in
+from distprobe.probe.rows import Item
+from distprobe.probe.survey import Model, called_children, module_type, unwrap
+
+if TYPE_CHECKING:
+    from distprobe.probe.session import Session
+
+# Children that are watched in case the job calls them, and not the model itself.
+_MAX_ENTRIES = 16
+
+
+def batch_layout(tensor: Tensor, model: Model) -> Layout:
+    """The layout of a tensor that depends on the batch. Each data-parallel rank has its own."""
+    if is_dtensor(tensor) and tensor.device_mesh.size() == model.topology.size:  # type: ignore[attr-defined]
+        return dtensor_layout(tensor, model.topology.local)
+    return model.topology.local
+
+
+def readable(found: Found) -> Found:
+    """The tensors that have values. A lone one has the slot ''."""
+    if torch_private.is_transformed():
+        return []
+    found = [(slot, tensor) for slot, tensor in found if not torch_private.is_fake(tensor)]
+    return [("", found[0][1])] if len(found) == 1 else found
+
+
+def argument_names(module: nn.Module, found: Found) -> Found:
+    """`found` with the positions of arguments replaced by their names in `forward`."""
+    try:
+        parameters = inspect.signature(unwrap(module).forward).parameters.values()
+    except (TypeError, ValueError):
+        return found
+    positional = itertools.takewhile(lambda p: p.kind <= p.POSITIONAL_OR_KEYWORD, parameters)
+    names = {str(position): parameter.name for position, parameter in enumerate(positional)}
+    parts = ((slot.partition("."), tensor) for slot, tensor in found)
+    return [(names.get(head, head) + dot + rest, tensor) for (head, dot, rest), tensor in parts]
+
+
+def _loss(args: Any, output: Any) -> Found:
+    loss = loss_in(output)
+    return [] if loss is None else [("", loss)]
+
+
+class Passes(Collector):
+    """Starts a step at its first training forward. Records inputs, and losses if asked to."""
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._hooks = HookSet()
+        # For each model whose forward is running, whether that pass is part of a step.
+        self._running: dict[int, bool] = {}
+        self._seen_with_grad: set[int] = set()
+
+    def plan(self) -> None:
+        session = self.session
+        hooks: dict[Any, Callable[[], ModuleHook]] = {}
+        inputs = arguments if "input" in session.planned else nothing
+        loss = _loss if session.logs_losses and session.planned else nothing
+        guarded = partial(session.faults.guarded, "follow a forward pass")
+        for index, model in enumerate(session.models):
+            root = model.root
+            enter, leave = guarded(partial(self._enter, index)), guarded(partial(self._exit, index))
+            hooks[root, index, inputs] = partial(ModuleHook, root, enter, inputs, before=True)
+            hooks[root, index, loss, "exit"] = partial(ModuleHook, root, leave, loss, always=True)
+            blocks = {model.modules[name] for name in model.blocks}
+            children = [child for _, child in called_children("", root)]
+            # A hook on some blocks alone would keep compiled blocks from sharing their graph.
+            entries = [child for child in children if child not in blocks] or children
+            listener = guarded(partial(self._enter_child, index))
+            for child in entries[:_MAX_ENTRIES]:
+                if not torch_private.is_compiled(child):
+                    hooks[child, index] = partial(
+                        ModuleHook, child, listener, before=True, eager_only=True
+                    )
+        self._hooks.renew(hooks)
+
+    def in_step(self, index: int, call: Call) -> bool:
+        """Whether a module call of this model is part of a step, which is then under way."""
+        if torch_private.in_backward():
+            return False
+        training = self._running.get(index)
+        if training is None:
+            training = self._is_training(index, call) and self.session.begin()
+        if training and call.autocast is not None:
+            self.session.computes_in(call.autocast)
+        return training
+
+    def _is_training(self, index: int, call: Call) -> bool:
+        session = self.session
+        if not session.clock.has_ended:
+            session.resurvey()
+            if session.models[index].stage is not None and torch_private.in_shape_inference():
+                return False
+        root = session.models[index].root
+        checkpointed = root.training and not call.compiled and torch_private.in_autograd_function()
+        if call.grad_enabled or checkpointed:
+            # Jobs do train in eval mode, so that alone does not make an evaluation.
+            self._seen_with_grad.add(index)
+            return True
+        if index in session.trained or (index in self._seen_with_grad and not session.optimizers):
+            return False
+        # A frozen model never has gradients. It is evaluating when the trained ones are.
+        return not session.trained or any(session.models[n].root.training for n in session.trained)
+
+    def _enter(self, index: int, call: Call, found: Callable[[], Found]) -> None:
+        if torch_private.in_backward():
+            return
+        session = self.session
+        self._running.pop(index, None)
+        session.watch.forward_began()
+        training = self._running[index] = self.in_step(index, call)
+        if training and "input" in session.kinds:
+            model = session.models[index]
+            kind = module_type(model.root)
+            items = [
+                Item(model.name, plain(tensor), batch_layout(tensor, model), slot, kind)
+                for slot, tensor in readable(argument_names(model.root, found()))
+            ]
+            session.record("input", items)
+
+    def _enter_child(self, index: int, call: Call, found: Any) -> None:
+        self.in_step(index, call)
+
+    def _exit(self, index: int, call: Call, found: Callable[[], Found]) -> None:
+        session = self.session
+        if not torch_private.in_backward() and self._running.pop(index, False) and session.kinds:
+            model = session.models[index]
+            name = "loss" if len(session.trained) < 2 else f"{model.name}.loss"
+            for _, loss in readable(found()) if index in session.trained else ():
+                session.record("logged", [Item(name, plain(loss), model.topology.local)])
+
+    def close(self) -> None:
+        self._hooks.renew({})

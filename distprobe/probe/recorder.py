@@ -1,0 +1,139 @@
+"""Reads tensors the moment that a hook sees them, and numbers their rows."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from distprobe.format.attempts import RankRecord
+from distprobe.probe import torch_private
+from distprobe.probe.faults import Faults
+from distprobe.probe.rows import Batch, Entry, Item, Row, Step
+from distprobe.stats import Meter, Piece, StatsOptions
+
+# A step that never ends must not hold its rows without limit.
+MAX_OPEN_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Held:
+    """Rows that were measured, but count only if nothing later replaces them."""
+
+    rows: list[Row]
+    meter: Meter
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Compute on the job's tensors without autograd or checkpointing taking note."""
+    with torch_private.unobserved(), torch.no_grad():
+        yield
+
+
+class Recorder:
+    """Collects rows until the writer takes them. Hooks call it from any thread."""
+
+    def __init__(self, options: StatsOptions, record: RankRecord, faults: Faults) -> None:
+        self._options = options
+        self._record = record
+        self._faults = faults
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._meter = Meter(options)
+        self._entries: list[Entry] = []
+        self._batches: list[Batch] = []
+        self._n_rows = 0
+        # The kinds that have had a row.
+        self.kinds: set[str] = set()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child, such as a DataLoader worker, that inherited the hooks."""
+        return os.getpid() != self._pid
+
+    def record(self, step: Step, kind: str, items: Sequence[Item]) -> None:
+        if self.forked or not items:
+            return
+        with self._lock:
+            if self._n_rows >= MAX_OPEN_ROWS:
+                self.drop(len(items), "they come faster than they can be written")
+            else:
+                self._enter(step, kind, self._measure(self._meter, kind, items))
+
+    def hold(self, kind: str, items: Sequence[Item]) -> Held:
+        meter = Meter(self._options)
+        return Held(self._measure(meter, kind, items), meter)
+
+    def release(self, step: Step, kind: str, held: Held) -> None:
+        with self._lock:
+            self.seal()
+            self._meter = held.meter
+            self._enter(step, kind, held.rows)
+            self.seal()
+
+    def seal(self) -> None:
+        """Start the copy of what has been measured to the host."""
+        with self._lock:
+            if self._entries:
+                entries, self._entries = self._entries, []
+                self._batches.append(Batch(entries, self._meter.take()))
+
+    def take(self, seal: bool) -> list[Batch]:
+        """The sealed batches. With `seal`, the rows of the step under way as well."""
+        with self._lock:
+            if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
+                self.seal()
+            batches, self._batches = self._batches, []
+            self._n_rows -= sum(map(len, batches))
+            return batches
+
+    @property
+    def n_rows(self) -> int:
+        return self._n_rows
+
+    def drop(self, count: int, reason: str) -> None:
+        with self._lock:
+            self._record.rows_dropped += count
+        self._faults.warn("dropped", f"rows are being dropped: {reason}")
+
+    def _enter(self, step: Step, kind: str, rows: list[Row]) -> None:
+        if not rows:
+            return
+        calls = []
+        for row in rows:
+            key = (kind, row.name, row.slot)
+            call = step.calls[key] = step.calls.get(key, -1) + 1
+            calls.append(call)
+        self._entries.append(Entry(step, kind, time.time(), step.next_seq, calls, rows))
+        step.next_seq += len(rows)
+        self._n_rows += len(rows)
+        self.kinds.add(kind)
+
+    def _measure(self, meter: Meter, kind: str, items: Sequence[Item]) -> list[Row]:
+        pieces = [Piece(i.tensor, i.layout.region, i.scale) for i in items if i.tensor is not None]
+        try:
+            rows = [_row(item) for item in items]
+            with quietly():
+                meter.add(pieces)
+        except Exception as error:
+            if len(items) > 1:
+                # One odd tensor must not cost the others their rows.
+                return [row for item in items for row in self._measure(meter, kind, [item])]
+            self._record.rows_dropped += 1
+            self._faults.report(f"read every {kind}", error, f" ({items[0].name} is the first)")
+            return []
+        return rows
+
+
+def _row(item: Item) -> Row:
+    name, tensor, layout, slot, module_type, scale, lr, eps, like = item
+    like = tensor if like is None else like
+    assert like is not None
+    shape = tuple(like.shape)
+    return Row(
+        name, slot, module_type, like.dtype, shape, layout, tensor is not None, scale, lr, eps
+    )

@@ -1,0 +1,327 @@
+"""Every use of a private torch name. The tests check each against the installed torch."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
+
+_NO_CONTEXT = nullcontext()
+
+
+def loaded(module: str, name: str) -> Any:
+    """A class for `isinstance`, without importing it: nothing is an instance of one not loaded."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+# Autograd and dispatch
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def in_autograd_function() -> bool:
+    """Whether gradients are off because of a custom Function, as in reentrant checkpointing."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when this backward ends, after the reductions that DDP and FSDP queue."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hide our operations from dispatch modes: selective checkpointing would replay them."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_transformed() -> bool:
+    """Whether tensors here may be functorch's wrappers, which have no storage."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+# Modules
+
+_own_hook_ids: set[int] = set()
+_HOOK_DICTS = (
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+)
+
+
+def _without_own_hooks(hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    others = [item for item in hooks.items() if item[0] not in _own_hook_ids]
+    return OrderedDict, (), None, None, iter(others)
+
+
+def hide_from_copies(module: nn.Module, handle: RemovableHandle) -> None:
+    """Make pickle and deepcopy, which ask the instance for `__reduce_ex__`, omit this hook."""
+    _own_hook_ids.add(handle.id)
+    for hooks in (getattr(module, name) for name in _HOOK_DICTS):
+        if handle.id in hooks:
+            hooks.__reduce_ex__ = partial(_without_own_hooks, hooks)
+
+
+def remove_hidden(module: nn.Module, handle: RemovableHandle) -> None:
+    handle.remove()
+    _own_hook_ids.discard(handle.id)
+    for hooks in (getattr(module, name) for name in _HOOK_DICTS):
+        if _own_hook_ids.isdisjoint(hooks):
+            vars(hooks).pop("__reduce_ex__", None)
+
+
+def pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def kwargs_of_call(hook_frame: FrameType) -> dict[str, Any]:
+    """The keyword arguments of the module call that ran a global pre-hook, which is not told."""
+    return dict(hook_frame.f_back.f_locals.get("kwargs", {})) if hook_frame.f_back else {}
+
+
+def is_built(module: nn.Module) -> bool:
+    """Whether `nn.Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name, child) for name, child in module._modules.items() if child is not None)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+# torch.compile
+
+
+def is_compiled(module: nn.Module) -> bool:
+    wrapper = loaded("torch._dynamo.eval_frame", "OptimizedModule")
+    return isinstance(module, wrapper) or module._compiled_call_impl is not None
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    return bool(loaded("torch._dynamo.convert_frame", "FRAME_COUNTER"))
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Keep `function` and its callees from being compiled on their own. It can still be inlined."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def keep_in_order(operator: Any) -> None:
+    """Give a custom operator an effect, so that the compiler neither drops nor reorders it."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(operator, effects._EffectType.ORDERED)
+
+
+def on_compile_start(callback: Callable[..., None]) -> Callable[[], None]:
+    """Call back before torch.compile traces a frame. Returns the function that undoes this."""
+    from torch._dynamo.callback import callback_handler
+
+    callbacks = callback_handler.start_callbacks
+    callbacks.append(callback)
+    return lambda: callbacks.remove(callback) if callback in callbacks else None
+
+
+# GradScaler
+
+
+def current_scale(scaler: Any) -> Tensor | None:
+    return scaler._scale if scaler.is_enabled() else None
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name == "UNSCALED"
+
+
+# torch.distributed
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """`to_local()` without its autograd Function."""
+    return dtensor._local_tensor
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The plain result of a functional collective, which the job has issued already."""
+    pending = loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return tensor.trigger_wait() if isinstance(tensor, pending) else tensor  # type: ignore[attr-defined]
+
+
+def split_factor(placement: Any) -> int:
+    """Into how many parts a `_StridedShard` cuts its dimension before sharding each."""
+    return int(getattr(placement, "split_factor", 1))
+
+
+def called_from(*functions: str) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in functions:
+        frame = frame.f_back
+    return frame is not None
+
+
+def in_shape_inference() -> bool:
+    """Whether a pipeline stage is running its model on dummy data."""
+    return called_from("_shape_inference", "_forward_metadata_inference")
+
+
+def in_state_initialisation() -> bool:
+    """Whether distributed checkpointing is stepping an optimizer just to create its state."""
+    return called_from("_init_optim_state")
+
+
+def pipeline_stage_class() -> Any:
+    return loaded("torch.distributed.pipelining.stage", "_PipelineStageBase")
+
+
+@dataclass(frozen=True)
+class Fsdp2Parameter:
+    """A parameter under `fully_shard`, whose module holds it sharded or whole by turns."""
+
+    state: Any
+    unit: Any
+
+    def sharded(self) -> Tensor:
+        return self.state.sharded_param
+
+    def unsharded(self) -> Tensor | None:
+        return getattr(self.state, "_unsharded_param", None)
+
+    def places(self) -> list[tuple[nn.Module, str]]:
+        """Its module and attribute, and those of the parameters tied to it."""
+        info = self.state._module_info
+        tied = zip(info.shared_modules, info.shared_param_names, strict=True)
+        return [(info.module, info.param_name), *tied]
+
+    def data_parallel_mesh(self) -> Any:
+        return self.state.mesh_info.mesh
+
+    def compute_dtype(self) -> torch.dtype | None:
+        return self.unit.mp_policy.param_dtype
+
+    def divide_factor(self) -> float | None:
+        return getattr(self.unit, "gradient_divide_factor", None)
+
+    def reduces(self) -> bool:
+        return bool(self.unit.reduce_grads and self.unit.all_reduce_grads)
+
+
+def fsdp2_parameters(module: nn.Module) -> list[Fsdp2Parameter]:
+    """The parameters that `fully_shard(module)` took."""
+    if not isinstance(module, loaded("torch.distributed.fsdp", "FSDPModule")):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is None:
+        groups = [state._fsdp_param_group]
+    return [Fsdp2Parameter(p, group) for group in groups if group for p in group.fsdp_params]
+
+
+@dataclass(frozen=True)
+class Fsdp1Parameter:
+    """One of the parameters that FullyShardedDataParallel flattens into a single tensor."""
+
+    unit: Any
+    index: int
+
+    @property
+    def _flat(self) -> Any:
+        return self.unit._handle.flat_param
+
+    def places(self) -> list[tuple[nn.Module, str]]:
+        """Its module and attribute, and those of the parameters tied to it."""
+        info = self._flat._param_infos[self.index]
+        tied = [
+            (shared.module, shared.param_name)
+            for shared in self._flat._shared_param_infos
+            if shared.prim_module is info.module and shared.prim_param_name == info.param_name
+        ]
+        return [(info.module, info.param_name), *tied]
+
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._flat._shapes[self.index])
+
+    def span(self) -> tuple[int, int]:
+        """The start and length of this rank's part of the flattened parameter."""
+        info = self._flat._shard_param_infos[self.index]
+        return (info.intra_param_start_idx, info.numel_in_shard) if info.in_shard else (0, 0)
+
+    def optimized(self) -> Tensor:
+        """What an optimizer holds for it."""
+        return self._flat if self._flat._params is None else self._flat._params[self.index]
+
+    def cut(self, tensor: Tensor) -> Tensor | None:
+        """Its part of a tensor shaped like the flat shard, or None if `tensor` is not."""
+        if tensor.shape != self._flat._sharded_size:
+            return None
+        start = self._flat._shard_param_infos[self.index].offset_in_shard or 0
+        return tensor.detach()[start : start + self.span()[1]]
+
+    def value(self) -> Tensor | None:
+        return self.cut(getattr(self._flat, "_local_shard", self._flat))
+
+    def gradient(self) -> Tensor | None:
+        missing = self._flat._is_grad_none_mask
+        gradient = None if missing and missing[self.index] else self.unit._handle.sharded_grad
+        return None if gradient is None else self.cut(gradient)
+
+    def groups(self) -> tuple[Any, Any]:
+        """The process groups that shard it and that replicate it. Either may be None."""
+        if not self.unit._handle.uses_sharded_strategy:
+            return None, self.unit.process_group
+        return self.unit.process_group, getattr(self.unit, "_inter_node_pg", None)
+
+    def compute_dtype(self) -> torch.dtype | None:
+        return self.unit.mixed_precision.param_dtype
+
+    def reduces(self) -> bool:
+        return bool(self.unit._sync_gradients)
+
+
+def fsdp1_parameters(module: nn.Module) -> list[Fsdp1Parameter]:
+    """The parameters that `FullyShardedDataParallel(...)` took, if `module` is one."""
+    if not isinstance(module, loaded("torch.distributed.fsdp", "FullyShardedDataParallel")):
+        return []
+    handle: Any = module._handle
+    count = 0 if handle is None else len(handle.flat_param._param_infos)
+    return [Fsdp1Parameter(module, index) for index in range(count)]
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "_is_flat_param", False))

@@ -1,0 +1,154 @@
+"""The background thread that turns rows into Parquet shards, and keeps the rank's record."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from distprobe.format.atomic import atomic_path
+from distprobe.format.attempts import RankRecord, write_rank
+from distprobe.format.folder import RunFolder
+from distprobe.format.version import footer
+from distprobe.probe.faults import Faults
+from distprobe.probe.recorder import Recorder
+from distprobe.probe.rows import to_table
+
+# A file is closed after a tenth of the job's age, within these limits, or at this many rows.
+FIRST_INTERVAL, LAST_INTERVAL = 10.0, 60.0
+FILE_ROWS = 50_000
+FILES_PER_FOLDER = 1000
+# How long the end of the job waits for a disk that does not answer.
+CLOSE_TIMEOUT = 30.0
+_TICK = 1.0
+_BUSY_ROWS = 10_000
+
+
+class Writer:
+    """Owns all of a rank's file access once the job runs, so a slow disk delays no step."""
+
+    def __init__(
+        self, folder: RunFolder, record: RankRecord, recorder: Recorder, faults: Faults
+    ) -> None:
+        self._folder = folder
+        self._record = record
+        self._recorder = recorder
+        self._faults = faults
+        self._constants = {
+            "attempt": pa.scalar(record.attempt, pa.int32()),
+            "rank": pa.scalar(record.rank, pa.int32()),
+            "host": pa.scalar(record.host),
+        }
+        self._tables: list[pa.Table] = []
+        self._n_files = 0
+        self._non_finite: set[tuple[str, str]] = set()
+        self._started = self._flushed = time.monotonic()
+        self._alerted = float("-inf")
+        self._wake = threading.Event()
+        self._flush_wanted = False
+        self._stopping = False
+        # Other work that must stay off the training thread, done once a second.
+        self.chores: list[Callable[[], None]] = []
+        self._thread = threading.Thread(target=self._run, name="distprobe-writer", daemon=True)
+        self._write_record()
+        self._thread.start()
+
+    def step_ended(self) -> None:
+        self._recorder.seal()
+        if self._recorder.n_rows >= _BUSY_ROWS:
+            self._wake.set()
+
+    def flush_soon(self) -> None:
+        self._flush_wanted = True
+        self._wake.set()
+
+    def close(self, timeout: float = CLOSE_TIMEOUT) -> bool:
+        """Write what is left. Returns whether that was done in time."""
+        self._stopping = True
+        self._wake.set()
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            lost = self._recorder.n_rows + sum(map(len, self._tables))
+            reason = f"{self._folder.root} did not answer in {timeout:.0f} s; {lost} rows are lost"
+            self._faults.warn("stuck", reason)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        stopping = False
+        while not stopping:
+            self._wake.wait(_TICK)
+            self._wake.clear()
+            stopping, wanted, self._flush_wanted = self._stopping, self._flush_wanted, False
+            now = time.monotonic()
+            interval = min(max((now - self._started) / 10, FIRST_INTERVAL), LAST_INTERVAL)
+            due = stopping or wanted or now - self._flushed >= interval - _TICK
+            if self._collect(seal=due) and now - self._alerted >= interval:
+                due, self._alerted = True, now
+            if due or sum(map(len, self._tables)) >= FILE_ROWS:
+                self._write_shard()
+            for chore in self.chores:
+                self._attempt("keep up with the run folder", chore)
+            if due:
+                self._flushed = now
+                self._attempt("write the rank's record", self._write_record)
+
+    def _attempt(self, doing: str, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            self._faults.report_later(doing, error)
+            return False
+        return True
+
+    def _collect(self, seal: bool) -> bool:
+        """Take the recorder's rows. Returns whether a tensor is non-finite for the first time."""
+        known = len(self._non_finite)
+
+        def collect() -> None:
+            for batch in self._recorder.take(seal):
+                try:
+                    table = to_table(batch, self._constants)
+                except Exception as error:
+                    self._recorder.drop(len(batch), "they could not be converted")
+                    self._faults.report_later("convert rows", error)
+                    continue
+                self._tables.append(table)
+                counts = pc.add(table["n_nan"], table["n_inf"])
+                if pc.max(counts).as_py():
+                    bad = table.select(["kind", "name"]).filter(pc.greater(counts, 0))
+                    self._non_finite.update(zip(*bad.to_pydict().values(), strict=True))
+
+        self._attempt("fetch rows from the device", collect)
+        return len(self._non_finite) > known
+
+    def _write_shard(self) -> None:
+        if not self._tables:
+            return
+        record = self._record
+        table = pa.concat_tables(self._tables).replace_schema_metadata(footer(self._folder.run_id))
+        group = f"{self._n_files // FILES_PER_FOLDER:03d}"
+        name = (
+            f"a{record.attempt}-r{record.rank}-{self._n_files:06d}-{uuid.uuid4().hex[:8]}.parquet"
+        )
+        path = self._folder.rank_shards(record.attempt, record.rank) / group / name
+
+        def write() -> None:
+            # A run that was deleted or unmounted is not made again without its run.json.
+            self._folder.shards.stat()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_path(path) as temporary, temporary.open("wb") as file:
+                pq.write_table(table.combine_chunks(), file, compression="zstd")
+
+        if self._attempt("write a shard", write):
+            self._n_files += 1
+            record.rows_written += len(table)
+        else:
+            self._recorder.drop(len(table), f"{self._folder.shards} cannot be written")
+        self._tables = []
+
+    def _write_record(self) -> None:
+        self._record.updated = time.time()
+        write_rank(self._folder, self._record)
