@@ -1,0 +1,31 @@
+"""`distprobe export`: a run in another tool's format."""
+
+import argparse
+from pathlib import Path
+
+from distprobe.analysis.export import FORMATS, export_run
+from distprobe.analysis.run import read_run
+from distprobe.cli.output import count, say
+from distprobe.cli.overview import shell_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--format", required=True, metavar="F", help=", ".join(sorted(FORMATS)))
+    parser.add_argument(
+        "--output",
+        required=True,
+        metavar="DIR",
+        type=Path,
+        help="a folder; only an earlier export of this run is replaced in it",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    opened, output = read_run(args.run), args.output.expanduser()
+    exported = export_run(opened, args.format, output)
+    say(f"wrote {count(len(exported.files), 'file')} to {shell_path(output)}")
+    left_out = [f"left out {path}: it {problem}" for path, problem in opened.unreadable.items()]
+    for note in (*exported.notes, *left_out):
+        say(note, "yellow")
+    return 0
