@@ -60,10 +60,15 @@ def _add(listing: Listing, path: Path, above: tuple[Path, ...]) -> None:
         )
 
 
-def list_files(path: Path) -> Listing:
-    """The files at `path`. An index stands for its shards too, and `.metadata` for its folder."""
+def require(path: Path) -> None:
+    """A link that dangles does exist: that is a fault of the checkpoint, not of the command."""
     if not os.path.lexists(path):
         raise InputError(f"{path} does not exist; give a checkpoint's file or folder")
+
+
+def list_files(path: Path) -> Listing:
+    """The files at `path`. An index stands for its shards too, and `.metadata` for its folder."""
+    require(path)
     if METADATA.fullmatch(path.name):
         path = path.parent
     if path.is_dir():

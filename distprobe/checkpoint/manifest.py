@@ -85,7 +85,7 @@ class CheckpointRecord:
     problems: tuple[Problem, ...] = ()
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     found = {"python": python_version()}
     for library in ("distprobe", "torch", "numpy", "numba", "safetensors", "transformers"):
         try:
@@ -109,7 +109,7 @@ def _dump(value: Any, depth: int = 0) -> str:
 
 def manifest_json(checkpoints: Sequence[CheckpointRecord]) -> str:
     head = {"format": FORMAT, "format_version": MANIFEST_VERSION}
-    record = {"hashing": _HASHING, "versions": _versions()}
+    record = {"hashing": _HASHING, "versions": library_versions()}
     return _dump({**head, **record, "checkpoints": tuple(checkpoints)}) + "\n"
 
 

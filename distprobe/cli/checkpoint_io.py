@@ -1,0 +1,42 @@
+"""What `manifest`, `verify` and `diff` share: `label=path` arguments, sizes and warnings."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from distprobe.checkpoint.manifest import CheckpointRecord
+from distprobe.cli.output import count, printable
+from distprobe.format.errors import ConfigError
+
+# Lightning names its files `epoch=1-step=9.ckpt`.
+_LIGHTNING_NAME = re.compile(r"\w+=-?\d[^/]*\.ckpt")
+
+
+def labelled(argument: str) -> tuple[Path, str]:
+    """The path and the label in `path` or `label=path`. A path that exists is never split."""
+    label, equals, path = argument.partition("=")
+    if (
+        not (equals and label)
+        or "/" in label
+        or os.path.lexists(argument)
+        or (_LIGHTNING_NAME.fullmatch(argument) and not os.path.lexists(path))
+    ):
+        label = path = argument
+    if not path:
+        raise ConfigError(f"{argument!r} names no path; give PATH or LABEL=PATH")
+    return Path(os.path.expanduser(path)), label  # noqa: PTH111 (Path's raises for `~nobody`)
+
+
+def extent(record: CheckpointRecord) -> str:
+    """`3 files, 76 tensors, 1.2 GB`."""
+    size = decimal(sum(file.size for file in record.files))
+    return f"{count(len(record.files), 'file')}, {count(len(record.tensors), 'tensor')}, {size}"
+
+
+def warn(notes: Iterable[str], label: str | None = None) -> None:
+    for note in notes:
+        print(printable(f"warning: {f'{label}: ' if label else ''}{note}"), file=sys.stderr)
