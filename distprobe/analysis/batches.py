@@ -22,6 +22,7 @@ from distprobe.format.atomic import atomic_path
 from distprobe.format.folder import RunFolder
 
 _PARTS = ".merging"
+_BUCKETS = ", ".join(f"sum(terms[start + {k}] + grid - grid)" for k in range(1, 65))
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def _summarise(work: Work, batch: Batch) -> pa.Table:
             f" attempt = {batch.attempt} AND step BETWEEN {batch.first_step} AND {batch.last_step};"
             f"CREATE TABLE owed AS {_select_owed(work, batch)}"
         )
-        return fetch(connection, read_sql("summary"))
+        steps = read_sql("choose") + read_sql("summary").replace("{buckets}", _BUCKETS)
+        return fetch(connection, steps)
 
 
 def _part(work: Work, batch: Batch) -> Path:

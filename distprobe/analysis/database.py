@@ -1,5 +1,6 @@
 """DuckDB connections with bounded memory, and views over a run's Parquet files."""
 
+import os
 import re
 import tempfile
 import uuid
@@ -31,12 +32,17 @@ _TYPES = {
 }
 
 
+def _cores() -> int:
+    # Not Arrow's count, which torchrun's OMP_NUM_THREADS=1 would hold at one.
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def connect() -> Connection:
     """An in-memory database that spills outside the run and never fetches an extension."""
     connection = duckdb.connect(
         config={
             "memory_limit": MEMORY_LIMIT,
-            "threads": min(MAX_THREADS, pa.cpu_count()),
+            "threads": min(MAX_THREADS, _cores()),
             "temp_directory": str(Path(tempfile.gettempdir(), f"distprobe-{uuid.uuid4().hex}")),
             "autoinstall_known_extensions": False,
             # The summary is replaced under its readers, at times within one tick of the clock.
@@ -67,6 +73,21 @@ def _type(kind: pa.DataType) -> str:
     return f"{_type(kind.value_type)}[]" if pa.types.is_list(kind) else _TYPES[kind]
 
 
+@cache
+def _links() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="distprobe-")
+
+
+def _glob(path: Path) -> str:
+    """A glob for this file alone: DuckDB reads every path as one."""
+    if re.search(r"[\\\ud800-\udfff]", str(path)):
+        # It splits globs at backslashes, and takes only UTF-8.
+        link = Path(_links().name, uuid.uuid4().hex)
+        link.symlink_to(path)
+        path = link
+    return re.sub(r"[*?\[]", r"[\g<0>]", str(path))
+
+
 def select_files(
     paths: Iterable[Path], columns: Sequence[str], schema: pa.Schema, extra: str = ""
 ) -> str:
@@ -77,8 +98,8 @@ def select_files(
         for field in schema
     ]
     selected += [identifier(name) for name in columns if name not in schema.names]
-    # DuckDB reads every path as a glob, and `key=value` in one as a column.
-    globs = ", ".join(literal(re.sub(r"[*?\[]", r"[\g<0>]", str(path))) for path in paths)
+    globs = ", ".join(literal(_glob(path)) for path in paths)
+    # Without the flag, `key=value` in a path would become a column.
     source = f"FROM read_parquet([{globs}], hive_partitioning = false)" if globs else "WHERE false"
     return f"SELECT {', '.join(selected)}{extra} {source}"
 

@@ -86,10 +86,11 @@ class Run:
         `params` fills `?` from a list, or `$name` from a dict.
         """
         try:
+            query.encode()
             if not self._connection.extract_statements(query):
                 raise ConfigError("the query is empty; try: SELECT * FROM summary LIMIT 5")
             return fetch(self._connection, query, params)
-        except (duckdb.Error, OSError, pa.ArrowException) as error:
+        except (duckdb.Error, OSError, UnicodeError, pa.ArrowException) as error:
             raise InputError(f"the query failed: {error}") from None
 
     def summary(self, **filters: Any) -> pa.Table:

@@ -114,19 +114,18 @@ def _write(path: Path, run_id: str, tables: Iterable[pa.Table]) -> None:
         os.fsync(file.fileno())
 
 
-def _with_damage_found(folder: RunFolder, files: list[ShardFile]) -> Iterator[ShardFile]:
-    """Read every value of each file: damage inside one does not show in its footer."""
-    with connect() as connection:
-        for file in files:
-            query = (
-                "SELECT max(hash(s)), max(('0x' || fingerprint)::UBIGINT)"
-                f" FROM ({select_shards(folder, [file])}) s"
-            )
-            try:
-                connection.execute(query).fetchall()
-            except (duckdb.Error, UnicodeError):
-                file = replace(file, problem="is damaged inside")
-            yield file
+def _read_through(folder: RunFolder, file: ShardFile) -> ShardFile:
+    """Read every value: damage inside a file does not show in its footer."""
+    sound = replace(file, problem="")
+    rows = select_shards(folder, [sound])
+    try:
+        with connect() as connection:
+            connection.execute(
+                f"SELECT max(hash(s)), max(('0x' || fingerprint)::UBIGINT) FROM ({rows}) s"
+            ).fetchall()
+    except (duckdb.Error, UnicodeError):
+        return replace(file, problem="is damaged inside")
+    return sound
 
 
 def _update(work: Work, earlier: _Earlier | None, target: Path, rank: int) -> Merged:
@@ -164,10 +163,12 @@ def update_summary(
         earlier = _open_earlier(folder, stack)
         records = read_records(folder)
         files = take_inventory(folder, earlier.ledger.files if earlier else [])
+        # What looked like damage may have been the file system's passing fault.
+        files = [_read_through(folder, f) if f.spans and f.problem else f for f in files]
         try:
             return merge(records, files)
         except (duckdb.Error, UnicodeError) as error:
-            checked = list(_with_damage_found(folder, files))
+            checked = [_read_through(folder, file) if file.usable else file for file in files]
             if checked == files:
                 raise InputError(f"cannot merge {folder.root}: {error}") from error
         return merge(records, checked)

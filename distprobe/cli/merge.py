@@ -31,8 +31,8 @@ def merge_run(
 ) -> int:
     """Merge the run in `paths`, check its checkpoints and print how it went.
 
-    Returns 1 if a file was left out or a checkpoint differs from the live weights. Every rank of a
-    merge job calls this; they share the steps, and rank 0 does the rest.
+    Returns 1 if a file was left out or a checkpoint is damaged or differs from the live weights.
+    Every rank of a merge job calls this; they share the steps, and rank 0 does the rest.
     """
     paths = [paths] if isinstance(paths, str | Path) else paths
     if not paths or not 0 <= rank < world_size:
@@ -64,4 +64,5 @@ def merge_run(
             *(Line("next", f"distprobe {name} {path}") for name in ("show", "diagnose", "report")),
         ]
     )
-    return int(bool(result.unreadable or result.checkpoints(matches_live=False)))
+    faults = result.sql("FROM checkpoints WHERE NOT matches_live OR unmatched LIKE 'damaged%'")
+    return int(bool(result.unreadable or faults))

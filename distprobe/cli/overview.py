@@ -126,10 +126,12 @@ def _checkpoints(run: Run) -> Iterator[Line]:
         yield Line("checkpoints", f"{names} {verb} the live weights")
     for c in checked:
         place = f"{c['checkpoint']} (step {c['step']})"
+        if c["damaged"]:
+            yield Line("checkpoints", f"{place} is {c['damaged']}", True)
         if c["n_differ"]:
             text = f"{c['n_differ']} of {count(c['n'], 'tensor')}, first {c['first_differing']}"
             yield Line("checkpoints", f"{place} DIFFERS from the live weights in {text}", True)
-        elif c["n_match"] < c["n"]:
+        elif c["n_match"] < c["n"] and not c["damaged"]:
             text = f"{c['n_match']} match, {c['n'] - c['n_match']} " if c["n_match"] else ""
             yield Line("checkpoints", f"{place}: {text}not compared: {c['unmatched']}")
     if unchecked := run.unchecked_checkpoints():

@@ -18,7 +18,7 @@ from distprobe.format.schema import SUMMARY
 
 Trend = dict[str, Any]
 
-_MOST_ROWS = 120
+_MOST_ROWS = 90
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.-:=+*#"
 # A tensor that moves by less than this factor is not drawn over the full height.
@@ -72,9 +72,9 @@ def _note(trend: Trend) -> str:
 def _notable(trends: list[Trend], most: int) -> list[Trend]:
     """The tensors with a note, then those that moved most, kept in model order."""
 
-    def interest(index: int) -> tuple[bool, float]:
-        peaks = [*_peaks(trends[index]).values()]
-        return not _note(trends[index]), -_heights(peaks)[1] if peaks else 0.0
+    def interest(index: int) -> tuple[bool, bool, float]:
+        note, peaks = _note(trends[index]), [*_peaks(trends[index]).values()]
+        return "@" not in note, not note, -_heights(peaks)[1] if peaks else 0.0
 
     return [trends[index] for index in sorted(sorted(range(len(trends)), key=interest)[:most])]
 
@@ -131,7 +131,7 @@ def _print_kind(trends: list[Trend], most: int | None) -> None:
 def _share(sizes: Sequence[int]) -> int:
     """The most rows for one kind, such that all kinds together stay near the limit."""
     most = _MOST_ROWS
-    while most > 10 and sum(min(size, most) for size in sizes) > _MOST_ROWS:
+    while most > 8 and sum(min(size, most) for size in sizes) > _MOST_ROWS:
         most -= 1
     return most
 

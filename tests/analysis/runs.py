@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import AttemptRecord, RankRecord, write_attempt, write_rank
 from distprobe.format.folder import create_folder
 from distprobe.format.schema import SHARDS
@@ -28,7 +29,7 @@ def statistics(values, offset=0, bounds=None, buckets=64):
     values = np.asarray(values, np.float64).ravel()
     finite = values[np.isfinite(values)]
     exponents, counts = np.unique(np.frexp(finite[finite != 0])[1] - 1, return_counts=True)
-    sketch = np.zeros(buckets)
+    sketch = [0.0] * buckets
     for index, value in enumerate(values.tolist(), offset):
         if np.isfinite(value):
             sketch[_hash(index) % buckets] += value * (-1) ** (_hash(index) >> 63)
@@ -43,7 +44,7 @@ def statistics(values, offset=0, bounds=None, buckets=64):
             "hist_exp": exponents.tolist(),
             "hist_count": counts.tolist(),
             "fingerprint": f"{fingerprint % 2**64:016x}",
-            "sketch": sketch.astype(np.float32).tolist(),
+            "sketch": np.array(sketch, np.float32).tolist(),
             **dict.fromkeys(("min", "max", "abs_max", *MOMENTS)),
         }
     if bounds:
@@ -97,7 +98,7 @@ def write_shards(folder, rows, schema=SHARDS):
         paths.append(folder.rank_shards(attempt, rank) / f"{uuid.uuid4().hex}.parquet")
         paths[-1].parent.mkdir(parents=True, exist_ok=True)
         table = pa.Table.from_pylist(own, schema.with_metadata(footer(folder.run_id)))
-        with paths[-1].open("wb") as file:
+        with atomic_path(paths[-1]) as temporary, temporary.open("wb") as file:
             pq.write_table(table, file)
     return paths
 

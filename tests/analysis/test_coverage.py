@@ -1,0 +1,91 @@
+"""Which ranks owe rows, and how far each got."""
+
+import pytest
+
+from distprobe import open_run
+from distprobe.format.attempts import RankRecord, write_rank
+from tests.analysis.runs import row, write_run
+
+
+def activations(*held):
+    """Rows for (rank, step, name), in order of execution."""
+    return [
+        row([1.0], kind="activation", rank=rank, step=step, name=name, seq=seq)
+        for seq, (rank, step, name) in enumerate(held)
+    ]
+
+
+def incomplete(path):
+    return [(r["step"], r["name"]) for r in open_run(path).summary(complete=False).to_pylist()]
+
+
+# Rank 1's expert is idle in step 0, and rank 1 gets no further than `a` in step 1.
+HUNG = activations(
+    *((0, step, name) for step in (0, 1) for name in ("a", "expert", "b")),
+    *((1, 0, "a"), (1, 0, "b"), (1, 1, "a")),
+)
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({}, []),
+        ({"status": "running", "last_step": 5}, [(1, "expert"), (1, "b")]),
+        ({"status": "failed", "last_step": 0}, [(1, "expert"), (1, "b")]),
+        ({"status": "terminated", "last_step": 1}, []),
+        ({"rows_dropped": 1}, [(0, "expert"), (1, "expert"), (1, "b")]),
+        ({"rows_written": 4}, [(0, "expert"), (1, "expert"), (1, "b")]),
+    ],
+)
+def test_a_local_row_is_missing_only_if_its_rank_may_have_made_it(tmp_path, record, expected):
+    write_run(tmp_path, HUNG, records={1: record})
+    assert incomplete(tmp_path) == expected
+
+
+def test_rows_become_complete_when_their_rank_finishes_with_no_new_file(tmp_path):
+    folder = write_run(tmp_path, HUNG, records={1: {"status": "running"}})
+    assert incomplete(tmp_path)
+    write_rank(folder, RankRecord(0, 1, status="finished", rows_written=3))
+    assert not incomplete(tmp_path)
+
+
+def test_a_rank_that_the_filter_left_out_is_never_missing(tmp_path):
+    write_run(
+        tmp_path,
+        activations((0, 0, "a")),
+        world_size=3,
+        ranks="0",
+        records={1: None, 2: {"status": "running"}},
+    )
+    assert not incomplete(tmp_path)
+    assert [r.status for r in open_run(tmp_path).coverage()[0].ranks] == [
+        "finished",
+        "unselected",
+        "running",
+    ]
+
+
+def test_a_rank_that_one_probe_left_out_owes_only_the_others(tmp_path):
+    plan = {
+        "activations": {"kind": "activation", "ranks": "0"},
+        "inputs": {"kind": "input", "ranks": "all"},
+    }
+    rows = [*activations((0, 0, "a")), row([1.0], kind="input", name="model")]
+    write_run(tmp_path, rows, world_size=2, records={0: {"plan": plan}, 1: None})
+    assert incomplete(tmp_path) == [(0, "model")]
+    assert open_run(tmp_path).coverage()[0].ranks[1].status == "missing"
+
+
+def test_a_hung_rank_owes_nothing_to_another_pipeline_stage(tmp_path):
+    rows = [row([1.0], name="first"), row([1.0], name="second", rank=1, first_rank=1)]
+    write_run(tmp_path, rows, records={1: {"status": "running"}})
+    assert not incomplete(tmp_path)
+
+
+def test_coverage_gives_each_unfinished_ranks_last_step_and_tensor(tmp_path):
+    write_run(
+        tmp_path, HUNG, records={rank: {"status": "running", "last_step": 0} for rank in (0, 1)}
+    )
+    (attempt,) = open_run(tmp_path).coverage()
+    reached = [(r.rank, r.last_step, r.last_kind, r.last_name) for r in attempt.unfinished]
+    assert reached == [(0, 1, "activation", "b"), (1, 1, "activation", "a")]
