@@ -9,7 +9,8 @@ python -m distprobe.capture workload=eval model=hf model.path=DIR data.path=val.
 
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,8 +33,17 @@ def _attach_keys(config: dict[str, Any]) -> dict[str, Any]:
 
     keys = {key: config[key] for key in read_yaml(CONF / "attach.yaml")}
     keys["probes"] = config["probe"]
-    parse_settings(**keys)
-    return keys
+    return keys | {"list_names": parse_settings(**keys).list_names}
+
+
+@contextmanager
+def _run_dir(keys: dict[str, Any]) -> Iterator[Any]:
+    """The user's `run_dir`, except that listing names leaves no run behind."""
+    if not keys["list_names"]:
+        yield keys["run_dir"]
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield scratch
 
 
 def _recorded(config: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +60,10 @@ def _capture_script(config: dict[str, Any], command: Sequence[str]) -> int:
             f"{unused[0]} is for the built-in workloads, and a script would not see it; "
             "put the script's own arguments after its name"
         )
-    with distprobe.attach(None, **keys, config={"script": list(command)}):
-        run_script(command)
+    with _run_dir(keys) as run_dir:
+        keys["run_dir"] = run_dir
+        with distprobe.attach(None, **keys, config={"script": list(command)}):
+            run_script(command)
     return 0
 
 
@@ -93,9 +105,8 @@ def _capture_workload(config: dict[str, Any]) -> int:
         own = {"start_step": start_step} if keys["start_step"] == "auto" else {}
         return distprobe.attach(model, optimizer, **keys | own, config=_recorded(config, keys))
 
-    with joined_world(choose_device(job.device)) as world, tempfile.TemporaryDirectory() as scratch:
-        # Listing names leaves no run behind.
-        folder = join_run(scratch if keys["list_names"] else keys["run_dir"])
+    with joined_world(choose_device(job.device)) as world, _run_dir(keys) as run_dir:
+        folder = join_run(run_dir)
         keys["run_dir"] = folder.root
         run(job, folder, attach, world)
     return 0

@@ -110,7 +110,7 @@ def _check_keys(config: Mapping[str, Any], name: str) -> None:
         if not any(f"{key}.".startswith(f"{k}.") or k.startswith(f"{key}.") for k in keys):
             leaf = key.rpartition(".")[2]
             moved = [k for k in keys if k.rpartition(".")[2] == leaf and "probe." not in k]
-            hint = f"; did you mean {moved[0]!r}?" if moved else suggest(key, keys)
+            hint = f"; did you mean {moved[0]!r}?" if moved else suggest(key, [*keys, *known])
             raise ConfigError(f"unknown key {key!r}{hint or '; --help lists the keys'}")
 
 

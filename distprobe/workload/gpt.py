@@ -64,7 +64,8 @@ class GPT(nn.Module):
         generator = torch.Generator().manual_seed(seed)
         for weight in self.parameters():
             if weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02, generator=generator)
+                # By width: at GPT-2's fixed 0.02, so narrow a model's attention barely learns.
+                nn.init.normal_(weight, std=0.5 * weight.shape[1] ** -0.5, generator=generator)
 
     def forward(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.shape[1], device=tokens.device)

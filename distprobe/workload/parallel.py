@@ -35,8 +35,8 @@ class Grid:
     def __str__(self) -> str:
         size = self.dp_size * self.tp
         parts = {
-            "hsdp": f" ({self.replicas} replicas x {self.shards} shards)",
-            "fsdp_tp": f" ({self.shards} shards x {self.tp} tensor-parallel)",
+            "hsdp": f" (replicas x shards = {self.replicas} x {self.shards})",
+            "fsdp_tp": f" (shards x tp = {self.shards} x {self.tp})",
         }
         return f"{self.layout} on {size} rank{'s' * (size > 1)}{parts.get(self.layout, '')}"
 

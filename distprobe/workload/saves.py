@@ -1,5 +1,6 @@
 """The built-in trainer's checkpoints: whole tensors, so that any world size can resume them."""
 
+import logging
 import shutil
 import zipfile
 from contextlib import suppress
@@ -82,7 +83,13 @@ def chained_tokenizer(checkpoint: Path, record: SaveRecord) -> Tokenizer:
 def _whole(tensor: Tensor, world: World) -> Tensor:
     """Every rank takes part in the gather, and only the first keeps the result."""
     tensor = tensor.detach()
-    tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        # On a 2-D mesh each rank would print advice on tuning a gather that runs once per save.
+        logger = logging.getLogger("torch.distributed.tensor")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        tensor = tensor.full_tensor()
+        logger.setLevel(level)
     return tensor.cpu().contiguous() if world.rank == 0 else torch.empty(0)
 
 

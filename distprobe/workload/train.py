@@ -5,8 +5,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.folder import RunFolder
@@ -50,6 +52,16 @@ def _first_cursor(job: JobConfig, origin: Origin, tokens: Path, window: int) -> 
     return saved if then == now and saved.window == window else Cursor(saved.seed, window)
 
 
+def _settle_buckets(model: nn.Module, batch: tuple[Tensor, Tensor], world: World) -> None:
+    """DDP regroups gradients after its first backward, and so changes how their sums round.
+
+    A resumed job gets that over with, to continue bit for bit.
+    """
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        token_losses(model, batch, world.device).sum().backward()
+        model.zero_grad()
+
+
 def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -> None:
     config, grid = job.train, plan_grid(job.parallel, world.size)
     own_save = world.on_first_rank(lambda: _is_restart() and latest_save(folder.checkpoints))
@@ -76,6 +88,7 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
     optimizer = torch.optim.AdamW(model.parameters(), config.lr, betas=(0.9, 0.95), foreach=False)
     if origin.checkpoint and resumed:
         restore_optimizer(origin.checkpoint, model, optimizer)
+        _settle_buckets(wrapped, gather(tokens, np.zeros(1, int), window), world)
         data = "" if cursor == resumed.cursor else "; the data is new, and is read from its start"
         notes.append(f"resuming {origin.checkpoint} at step {first_step}{data}")
 
@@ -89,6 +102,8 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
         report_every = min(max(config.max_steps // 10, 1), 100)
         started = time.monotonic()
         for step in range(first_step, config.max_steps):
+            # Dropout, in a model that has it, then needs no saved state either.
+            torch.manual_seed(hash((cursor.seed, step, world.rank // grid.tp)) % 2**32)
             starts, cursor = next_starts(cursor, len(tokens), config.batch_size)
             batch = gather(tokens, grid.share(starts, world.rank), window)
             # Gradients are averaged over ranks, so a rank with more rows must weigh more.
