@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from distprobe.analysis.diagnose import Diagnosis as Diagnosis
+    from distprobe.analysis.diagnose import Finding as Finding
+    from distprobe.analysis.diagnose import Skipped as Skipped
     from distprobe.analysis.run import Run as Run
     from distprobe.analysis.run import open_run as open_run
     from distprobe.format.errors import ConfigError as ConfigError
@@ -21,11 +24,14 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "ConfigError": "format.errors",
+    "Diagnosis": "analysis.diagnose",
     "DistprobeError": "format.errors",
     "DistprobeWarning": "format.errors",
+    "Finding": "analysis.diagnose",
     "InputError": "format.errors",
     "Probe": "probe.attach",
     "Run": "analysis.run",
+    "Skipped": "analysis.diagnose",
     "TensorStats": "stats",
     "attach": "probe.attach",
     "open_run": "analysis.run",

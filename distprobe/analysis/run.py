@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from distprobe.analysis.coverage import Coverage, with_last_tensors
 from distprobe.analysis.database import connect, fetch, identifier, literal, read_sql, select_files
+from distprobe.analysis.diagnose import Diagnosis, diagnose
 from distprobe.analysis.inventory import check_footer, select_shards
 from distprobe.analysis.summary import Merged, update_summary
 from distprobe.format.errors import ConfigError, DistprobeWarning, InputError, suggest
@@ -106,6 +107,10 @@ class Run:
     def checkpoints(self, **filters: Any) -> pa.Table:
         """The tensors of the checkpoints that `distprobe merge` has checked."""
         return self.sql(f"FROM checkpoints WHERE {where(CHECKPOINTS, filters)}")
+
+    def diagnose(self, thresholds: dict[str, float] | None = None) -> Diagnosis:
+        """What went wrong, root cause first. `thresholds` is like `{"spike.factor": 10}`."""
+        return diagnose(self, thresholds)
 
     def coverage(self) -> list[Coverage]:
         """For each attempt, how far each rank got."""

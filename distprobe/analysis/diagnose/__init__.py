@@ -1,0 +1,105 @@
+"""Runs the rules on a run, and folds each consequence under its cause."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from distprobe.analysis.diagnose.case import Case, Rule
+from distprobe.analysis.diagnose.findings import Diagnosis, Finding, Skipped
+from distprobe.analysis.diagnose.rules import RULES
+from distprobe.analysis.diagnose.wording import count, numbered
+from distprobe.format.errors import ConfigError, suggest
+
+if TYPE_CHECKING:
+    from distprobe.analysis.run import Run
+
+__all__ = ["THRESHOLDS", "Diagnosis", "Finding", "Skipped", "check_thresholds", "diagnose"]
+
+THRESHOLDS = {f"{rule.name}.{key}": value for rule in RULES for key, value in rule.limits.items()}
+_BY_NAME = {rule.name: rule for rule in RULES}
+
+
+def check_thresholds(given: Mapping[str, Any]) -> dict[str, float]:
+    """Every threshold, with `given` in place of the defaults."""
+    thresholds = dict(THRESHOLDS)
+    for key, value in given.items():
+        if key not in THRESHOLDS:
+            remedy = suggest(str(key), THRESHOLDS) or f"; choose from {', '.join(THRESHOLDS)}"
+            raise ConfigError(f"unknown threshold {key!r}{remedy}")
+        try:
+            thresholds[key] = float(value)
+        except (TypeError, ValueError):
+            thresholds[key] = math.nan
+        if not 0 < thresholds[key] < math.inf:
+            example = f"{key}={THRESHOLDS[key]:g}"
+            raise ConfigError(f"{key} is {value!r}; it takes a positive number, as in {example}")
+    return thresholds
+
+
+def _explains(root: Finding, other: Finding) -> bool:
+    if (root.severity, other.severity) == ("warning", "error") or root.rule == other.rule:
+        return False
+    follows = other.step is None or root.step is None or other.step >= root.step
+    return follows and not {"*", other.rule}.isdisjoint(_BY_NAME[root.rule].explains)
+
+
+def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Errors as they happened, then warnings, with what each one explains moved under it."""
+
+    def order(finding: Finding) -> tuple[bool, float, int]:
+        error = finding.severity == "error"
+        step = (finding.step or 0) if error else 0
+        return not error, step, list(_BY_NAME).index(finding.rule)
+
+    families: list[list[Finding]] = []
+    for finding in sorted(findings, key=order):
+        for family in families:
+            if any(_explains(member, finding) for member in family):
+                family.append(finding)
+                break
+        else:
+            families.append([finding])
+    return tuple(replace(root, consequences=tuple(rest)) for root, *rest in families)
+
+
+def _notes(case: Case) -> Iterator[str]:
+    if not case.kinds:
+        yield "the run has no rows yet"
+    elif not case.has_shards:
+        yield "the shards are gone, so this is from the summary alone"
+    if len(case.coverage) > 1:
+        yield f"{len(case.coverage)} attempts; each step is read from its latest attempt"
+    for attempt in case.coverage[-1:]:
+        for status, text in (("running", "not ended"), ("terminated", "stopped by SIGTERM")):
+            if ranks := [rank for rank in attempt.ranks if rank.status == status]:
+                steps = [rank.last_step for rank in ranks if rank.last_step is not None]
+                seen = f", last seen at {numbered('step', steps)}" if steps else ""
+                yield f"{text}: {numbered('rank', (rank.rank for rank in ranks))}{seen}"
+    if dropped := sum(rank.rows_dropped for each in case.coverage for rank in each.ranks):
+        yield f"{count(dropped, 'row')} were dropped during capture"
+    for path, problem in case.run.unreadable.items():
+        yield f"left out {path}: it {problem}"
+    if unchecked := case.run.unchecked_checkpoints():
+        yield f"{count(len(unchecked), 'checkpoint')} unchecked until `distprobe merge` has run"
+
+
+def _apply(rule: Rule, case: Case, thresholds: Mapping[str, float]) -> list[Finding]:
+    limits = {key: thresholds[f"{rule.name}.{key}"] for key in rule.limits}
+    return [
+        replace(finding, rule=rule.name, causes=finding.causes or rule.causes)
+        for finding in rule.find(case, limits)
+    ]
+
+
+def diagnose(run: "Run", thresholds: Mapping[str, Any] | None = None) -> Diagnosis:
+    """What went wrong in `run`."""
+    checked = check_thresholds(thresholds or {})
+    case = Case(run)
+    findings, skipped = [], []
+    for rule in RULES:
+        findings += (found := _apply(rule, case, checked))
+        lacking = rule.needs(case) if callable(rule.needs) else case.lacks(rule.needs)
+        if lacking and not found:
+            skipped.append(Skipped(rule.name, ", ".join(lacking)))
+    return Diagnosis(fold(findings), tuple(skipped), tuple(_notes(case)))

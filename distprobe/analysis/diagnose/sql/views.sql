@@ -1,0 +1,46 @@
+-- What the rules' queries share. `rank_rows` is one of the two views below.
+
+-- The order in which a fault spreads through one step.
+CREATE OR REPLACE TEMP MACRO phase(kind) AS CASE
+    WHEN kind IN ('param', 'buffer') THEN 0
+    WHEN kind IN ('input', 'activation') THEN 1
+    WHEN kind = 'logged' THEN 2
+    WHEN kind IN ('activation_grad', 'local_grad') THEN 3
+    WHEN kind IN ('unclipped_grad', 'grad') THEN 4
+    WHEN kind IN ('update', 'optimizer_state') THEN 5
+    WHEN kind = 'saved_param' THEN 6
+END;
+-- Sorts the rows of one step by cause and effect. Backward meets the pipeline's last stage first.
+CREATE OR REPLACE TEMP MACRO place(kind, first_rank, seq) AS
+    [phase(kind), if(phase(kind) IN (3, 4), -first_rank, first_rank), seq];
+CREATE OR REPLACE TEMP MACRO is_loss(kind, name) AS
+    kind = 'logged' AND regexp_matches(name, '(?i)^(.*\.|train(ing)?[/_])?loss$');
+CREATE OR REPLACE TEMP MACRO is_float(dtype) AS dtype LIKE '%float%';
+-- Null in place of an error or an infinity.
+CREATE OR REPLACE TEMP MACRO log_of(x) AS CASE WHEN x > 0 AND isfinite(x) THEN ln(x) END;
+
+CREATE OR REPLACE TEMP VIEW rows_of_shards AS
+SELECT attempt, step, rank, kind, name, slot, call, seq, first_rank, dp_rank, layout, numel,
+    n_nan, n_inf, abs_max, rms, std, fingerprint, loss_scale
+FROM latest_shards;
+
+-- Without shards, a tensor's summary stands for its worst rank.
+CREATE OR REPLACE TEMP VIEW rows_of_summary AS
+SELECT attempt, step, if(layout = 'local' OR n_ranks = 1, worst_rank, NULL) AS rank, kind, name,
+    slot, 0 AS call, seq, first_rank, NULL::INTEGER AS dp_rank, layout, numel, n_nan, n_inf,
+    abs_max, if(layout = 'local', rank_rms_max, rms) AS rms, std, fingerprint, loss_scale
+FROM latest;
+
+-- Steps that continue each other share an era. One ends where a rerun stopped short of the
+-- attempt before it. A step is `sound` if its gradients are finite, so no scaler skipped it.
+CREATE OR REPLACE TEMP TABLE captured_steps AS
+WITH steps AS (
+    SELECT step, max(attempt) AS attempt, min(loss_scale) AS loss_scale,
+        count(*) FILTER (phase(kind) IN (3, 4) AND n_nan + n_inf > 0) = 0 AS sound,
+        bool_or(phase(kind) IN (3, 4)) AS has_gradients,
+        max(attempt) < lag(max(attempt)) OVER (ORDER BY step) AS breaks
+    FROM latest GROUP BY step
+)
+SELECT step, attempt, loss_scale, sound, has_gradients,
+    count(*) FILTER (breaks) OVER (ORDER BY step) AS era
+FROM steps;

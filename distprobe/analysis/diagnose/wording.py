@@ -1,0 +1,81 @@
+"""The phrases and the follow-up queries that findings share."""
+
+from collections.abc import Iterable, Sequence
+
+from distprobe.analysis.database import literal
+from distprobe.analysis.diagnose.case import Case, Row
+from distprobe.format.ranges import format_numbers
+
+_KINDS = {
+    "activation": "the output of {}",
+    "activation_grad": "the gradient of the output of {}",
+    "buffer": "the buffer {}",
+    "grad": "the gradient of {}",
+    "input": "the input of {}",
+    "local_grad": "the unreduced gradient of {}",
+    "logged": "the logged {}",
+    "optimizer_state": "the optimizer state of {}",
+    "param": "the parameter {}",
+    "saved_param": "the saved {}",
+    "unclipped_grad": "the unclipped gradient of {}",
+    "update": "the update of {}",
+}
+
+
+def tensor(row: Row) -> str:
+    """`the output of layers.3 [logits]`."""
+    slot = f" [{row['slot']}]" if row.get("slot") else ""
+    return _KINDS.get(row["kind"], f"the {row['kind']} of {{}}").format(row["name"] + slot)
+
+
+def numbered(noun: str, numbers: Iterable[int | None]) -> str:
+    """`rank 3`, or `ranks 0-2,5`, cut short if there are many."""
+    known = {number for number in numbers if number is not None}
+    text = format_numbers(known)
+    if len(text) > 40:
+        text = f"{text[: text.rindex(',', 0, 30)]},... ({len(known):,} in all)"
+    return f"{noun}{'s' * (len(known) != 1)} {text}"
+
+
+def on_ranks(ranks: Iterable[int | None] | None) -> str:
+    """` on rank 3`, or nothing if no rank is known."""
+    known = [rank for rank in ranks or () if rank is not None]
+    return f" on {numbered('rank', known)}" if known else ""
+
+
+def count(amount: int, noun: str) -> str:
+    """`1 step`, `1,024 steps`."""
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def likewise(rows: Sequence[Row]) -> str:
+    """A line that names the tensors after the first, or nothing if there are none."""
+    names = [name for name in dict.fromkeys(row["name"] for row in rows)][1:]
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return f"likewise {', '.join(names[:3])}{more}" if names else ""
+
+
+def _same_tensor(row: Row) -> str:
+    slot = f" AND slot = {literal(row['slot'])}" if row.get("slot") else ""
+    return f"kind = {literal(row['kind'])} AND name = {literal(row['name'])}{slot}"
+
+
+def over_steps(row: Row, columns: str) -> str:
+    """A query for `columns` of this tensor, from a little before this step."""
+    since = f" AND step >= {row['step'] - 10}" if row["step"] > 10 else ""
+    where = _same_tensor(row) + since
+    return f"SELECT step, {columns} FROM latest WHERE {where} ORDER BY step LIMIT 40"
+
+
+def over_ranks(case: Case, row: Row, columns: str) -> str:
+    """A query for `columns` of this tensor on each rank, or the nearest that the summary has."""
+    if not case.has_shards:
+        return over_steps(row, "rms, rank_rms_min, rank_rms_max, worst_rank, odd_ranks")
+    where = f"{_same_tensor(row)} AND step = {row['step']}"
+    return f"SELECT rank, call, {columns} FROM latest_shards WHERE {where} ORDER BY rank, call"
+
+
+def over_tensors(row: Row, columns: str) -> str:
+    """A query for `columns` of every tensor of this kind at this step, in the order computed."""
+    where = f"kind = {literal(row['kind'])} AND step = {row['step']}"
+    return f"SELECT name, {columns} FROM latest WHERE {where} ORDER BY first_rank, seq"

@@ -1,0 +1,80 @@
+"""`distprobe diagnose`: what went wrong in a run, root cause first."""
+
+import argparse
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+
+from distprobe.analysis.diagnose import THRESHOLDS, Diagnosis, Finding, check_thresholds
+from distprobe.analysis.run import read_run
+from distprobe.cli.output import WIDTH, count, print_json, printable, say
+from distprobe.format.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    defaults = ", ".join(f"{key}={value:g}" for key, value in THRESHOLDS.items())
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="RULE.KEY=VALUE",
+        help=f"change a threshold; may be repeated. The defaults are {defaults}",
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def _thresholds(settings: list[str]) -> dict[str, float]:
+    for setting in settings:
+        if "=" not in setting:
+            raise ConfigError(f"--set {setting!r} has no value; write it as in spike.factor=10")
+    return check_thresholds(dict(setting.split("=", 1) for setting in settings))
+
+
+def _print_under(label: str, lines: Iterable[str]) -> None:
+    for line in lines:
+        # Names are never broken, so that they can be copied.
+        for piece in textwrap.wrap(
+            printable(line),
+            WIDTH - 12,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        ):
+            say(f"  {label:<9} {piece}")
+            label = ""
+
+
+def _headline(finding: Finding) -> str:
+    attempt = f" of attempt {finding.attempt}" if finding.attempt else ""
+    when = "" if finding.step is None else f" at step {finding.step}{attempt}"
+    return f"{finding.rule}{when}: {finding.message}"
+
+
+def _print(diagnosis: Diagnosis, path: str) -> None:
+    for finding in diagnosis.findings:
+        style = "bold red" if finding.severity == "error" else "bold yellow"
+        say(f"{finding.severity} {_headline(finding)}", style)
+        _print_under("evidence", finding.evidence)
+        _print_under("led to", map(_headline, finding.consequences))
+        _print_under("likely", finding.causes)
+        say(f"  {'look':<9} {finding.command(path)}")
+        say()
+    errors = sum(finding.severity == "error" for finding in diagnosis.findings)
+    totals = f"{count(errors, 'error')}, {count(len(diagnosis.findings) - errors, 'warning')}"
+    say(totals if diagnosis.findings else "no findings", "bold")
+    _print_under("note", diagnosis.notes)
+    rules = defaultdict(list)
+    for skipped in diagnosis.skipped:
+        rules[skipped.needs].append(skipped.rule)
+    _print_under("skipped", (f"{', '.join(names)}: needs {k}" for k, names in rules.items()))
+
+
+def run(args: argparse.Namespace) -> int:
+    thresholds = _thresholds(args.set)
+    diagnosis = read_run(args.run).diagnose(thresholds)
+    if args.json:
+        print_json(diagnosis.as_json())
+    else:
+        _print(diagnosis, args.run)
+    return 0 if diagnosis.ok else 1
