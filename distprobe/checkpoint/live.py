@@ -33,6 +33,7 @@ from distprobe.format.version import footer
 _Row = dict[str, Any]
 _Save = tuple[str, int, int]
 _SAVED_AGAIN = "the job saved to this path again later"
+_GONE = "it was gone before a merge could read it"
 
 
 def _text(text: str) -> str:
@@ -175,19 +176,20 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
         for attempt in {saves[-1][1] for saves in by_path.values()}
     }
     for label, (*overwritten, last) in by_path.items():
-        try:
-            record, reason = _hash(folder, label), "it was gone before a merge could read it"
-        except (InputError, OSError) as error:
-            record, reason = None, str(error)
         said = []
-        if record:
-            _write_manifest(folder, record)
-            rows[last], said = _check(record, _live(saved.take(places[last])), aliases[last[1]])
-        elif not rows[last]:
+        try:
+            record = _hash(folder, label)
+            # With its weights deleted, a checkpoint keeps its rows, whatever else is left of it.
+            if record and (record.tensors or record.problems or not rows[last]):
+                _write_manifest(folder, record)
+                rows[last], said = _check(record, _live(saved.take(places[last])), aliases[last[1]])
+            elif not rows[last]:
+                rows[last], said = [{"unmatched": _GONE}], [_GONE]
+        except (InputError, OSError, MemoryError) as error:
+            reason = f"it could not be checked: {str(error) or 'out of memory'}"
             rows[last], said = [{"unmatched": reason}], [reason]
         for save in overwritten:
-            if record or not rows[save]:
-                rows[save] = _superseded(rows[save], rows[last])
+            rows[save] = _superseded(rows[save], rows[last])
         notes += [f"checkpoint {label}: {note}" for note in said]
     _write_table(folder, rows)
     return notes

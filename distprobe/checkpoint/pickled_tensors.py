@@ -2,8 +2,8 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distprobe.checkpoint.pickles import ATOMS, Placeholder, attributes
@@ -23,6 +23,7 @@ from distprobe.checkpoint.stored import (
 from distprobe.checkpoint.window import Window
 
 MAX_DEPTH = 200
+MAX_KEY = 4096
 
 _STORAGES = {
     **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16"},
@@ -35,7 +36,19 @@ _UNDERSTOOD = re.compile(
     r"|distributed\.(checkpoint|_?tensor|device_mesh|_mesh_layout)\..*)"
     r"|collections\.(OrderedDict|defaultdict)|builtins\.(set|frozenset|dict|list)|_codecs\.encode"
 )
-_Found = list[tuple[tuple[str, ...], Stored]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Branch:
+    """A container's tensors, counted before they are listed: shared containers multiply."""
+
+    children: list[tuple[str, Any]]
+    size: int
+    # A module's names are joined with dots, as in its state dict.
+    module: bool
+
+
+_Node = Stored | _Branch | None
 
 
 def not_understood(named: set[str]) -> set[str]:
@@ -78,21 +91,29 @@ def _position(spec: dict[str, Any], ndim: int) -> tuple[Shape, ...] | None:
     return tuple(tuple(index for _, index in split) for split in splits)
 
 
+def _flat(node: _Node, keys: tuple[str, ...] = (), joined: bool = False) -> Iterator[Stored]:
+    if isinstance(node, Stored):
+        yield replace(node, keys=keys)
+    elif node:
+        for name, child in node.children:
+            longer = (*keys[:-1], f"{keys[-1]}.{name}") if joined else (*keys, name)
+            yield from _flat(child, longer, joined or node.module)
+
+
 class _Search:
     """One walk over an object graph, which may share objects and hold cycles."""
 
     def __init__(self, locate: Callable[[Placeholder], tuple[str, Window]]) -> None:
-        self._locate = locate
+        self._locate, self._depth = locate, 0
         # Each object is held beside its result, so that its id is not reused.
-        self._seen: dict[int, tuple[Any, _Found]] = {}
-        self._depth = self._work = 0
+        self._seen: dict[int, tuple[Any, _Node]] = {}
 
-    def tensors(self, value: Any) -> _Found:
+    def tensors(self, value: Any) -> _Node:
         if isinstance(value, ATOMS):
-            return []
+            return None
         if id(value) in self._seen:
             return self._seen[id(value)][1]
-        self._seen[id(value)] = value, []
+        self._seen[id(value)] = value, None
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise corrupt(f"its objects are nested over {MAX_DEPTH} deep")
@@ -100,60 +121,59 @@ class _Search:
             found, repeats = self._object(value)
         else:
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            found, repeats = self._children(items), True
+            found, repeats = self._branch(items), True
         self._depth -= 1
         if repeats:
             self._seen[id(value)] = value, found
         return found
 
-    def _children(self, items: Iterable[tuple[Any, Any]]) -> _Found:
-        found: _Found = []
-        for number, (key, value) in enumerate(items):
-            if below := self.tensors(value):
-                # An optimizer's own state is keyed by parameters, which have no names.
-                name = str(key if isinstance(key, (*ATOMS, tuple)) else number)[:1000]
-                found += [((name, *keys), tensor) for keys, tensor in below]
-                self._work += sum(len(keys) + 1 for keys, _ in below)
-                if len(found) > MAX_TENSORS or self._work > 20 * MAX_TENSORS:
-                    raise corrupt(f"it claims more than the limit of {MAX_TENSORS:,} tensors")
-        return found
+    def _branch(self, items: Iterable[tuple[Any, Any]], module: bool = False) -> _Node:
+        children = [
+            # An optimizer's own state is keyed by parameters, which have no names.
+            (str(key if isinstance(key, (*ATOMS, tuple)) else number)[:MAX_KEY], node)
+            for number, (key, value) in enumerate(items)
+            if (node := value if isinstance(value, Stored) else self.tensors(value))
+        ]
+        size = sum(node.size if isinstance(node, _Branch) else 1 for _, node in children)
+        if size > MAX_TENSORS:
+            raise corrupt(f"it claims more than the limit of {MAX_TENSORS:,} tensors")
+        return _Branch(children, size, module) if children else None
 
-    def _object(self, value: Placeholder) -> tuple[_Found, bool]:
+    def _object(self, value: Placeholder) -> tuple[_Node, bool]:
         """An object's tensors, and whether each further reference to it names them again."""
         if value.args is None:
-            return [], True
-        if value.name.startswith("torch.") and (found := self._rebuilt(value)) is not None:
+            return None, True
+        if value.name.startswith("torch.") and (found := self._rebuilt(value)):
             return found, True
         state = attributes(value)
         if all(isinstance(state.get(key), dict) for key in ("_parameters", "_buffers", "_modules")):
             return self._module(state), True
         members = [*enumerate(value.args), *value.items.items(), *state.items()]
-        return self._children(members) + ([] if state else self.tensors(value.state)), False
+        return self._branch(members if state else [*members, ("state", value.state)]), False
 
-    def _module(self, state: dict[str, Any]) -> _Found:
+    def _module(self, state: dict[str, Any]) -> _Node:
         """What `state_dict()` would give."""
         transient = {n for n in state.get("_non_persistent_buffers_set", ()) if isinstance(n, str)}
         buffers = [item for item in state["_buffers"].items() if item[0] not in transient]
         members = [*state["_parameters"].items(), *buffers, *state["_modules"].items()]
-        return [((".".join(keys),), tensor) for keys, tensor in self._children(members)]
+        return self._branch(members, module=True)
 
-    def _rebuilt(self, call: Placeholder) -> _Found | None:
+    def _rebuilt(self, call: Placeholder) -> _Node:
         args: Any = call.args
         match short_name(call):
             case "_rebuild_tensor":
-                return [((), self._dense(*args))]
+                return self._dense(*args[:4])
             case "_rebuild_tensor_v2":
-                return [((), self._dense(*args[:4], None, *args[6:7]))]
+                return self._dense(*args[:4], None, *args[6:7])
             case "_rebuild_tensor_v3":
-                return [((), self._dense(*args[:4], short_name(args[6]), *args[7:8]))]
+                return self._dense(*args[:4], short_name(args[6]), *args[7:8])
             case "_rebuild_qtensor":
-                scale = _scalar(args[4][1], "float64", "<d") or self.tensors(args[4][1])[0][1]
-                zero = _scalar(args[4][2], "int64", "<q") or self.tensors(args[4][2])[0][1]
-                return [((), self._dense(*args[:4])), (("q_scale",), scale), (("q_zero",), zero)]
+                parts = self._dense(*args[:4]), *map(_number_as_tensor, args[4][1:3])
+                return self._branch(zip(("int_repr", "scale", "zero_point"), parts, strict=True))
             case "_rebuild_sparse_tensor":
                 coo = args[0].args == ("torch.sparse_coo",)
                 names = ("indices", "values") if coo else ("offsets", "indices", "values")
-                return self._children(zip(names, args[1], strict=False))
+                return self._branch(zip(names, args[1], strict=False))
             case "_rebuild_from_type" | "_rebuild_from_type_v2":
                 return self._subclass(args[0], args[2], args[3])
             case "Parameter" | "_rebuild_parameter" | "_rebuild_parameter_with_state":
@@ -162,19 +182,18 @@ class _Search:
                 return self.tensors(args[0])
         return None
 
-    def _subclass(self, function: Placeholder, args: tuple[Any, ...], state: Any) -> _Found:
+    def _subclass(self, function: Placeholder, args: tuple[Any, ...], state: Any) -> _Node:
         if short_name(function) != "_rebuild_wrapper_subclass":
             return self.tensors(Placeholder(function.name, tuple(args)))
         inner = attributes(Placeholder("state", state=state))
         if short_name(args[0]) != "DTensor":
-            return self._children(inner.items()) if inner else self.tensors(state)
-        whole, found = as_shape(args[2]), []
-        place = Place(_position(attributes(inner["_spec"]), len(whole)), whole)
-        for keys, local in self.tensors(inner["_local_tensor"]):
-            replica = place.position is not None and not any(place.position)
-            plain = replica or len(local.shape) != len(whole)
-            found.append((keys, local if plain else replace(local, place=place)))
-        return found
+            return self.tensors(inner or state)
+        whole, local = as_shape(args[2]), self.tensors(inner["_local_tensor"])
+        if not isinstance(local, Stored) or len(local.shape) != len(whole):
+            return local
+        position = _position(attributes(inner["_spec"]), len(whole))
+        replica = position is not None and not any(position)
+        return local if replica else replace(local, place=Place(position, whole))
 
     def _dense(
         self,
@@ -200,15 +219,13 @@ class _Search:
         return replace(tensor, flags=marks) if marks else tensor
 
 
-def _scalar(value: Any, dtype: str, code: str) -> Stored | None:
-    if isinstance(value, Placeholder):
-        return None
-    try:
-        return in_one_block(dtype, (), struct.pack(code, value), 0)
-    except struct.error:
-        raise corrupt("a quantised tensor's scale or zero point is not a number") from None
+def _number_as_tensor(value: Any) -> Any:
+    """A quantiser's scale is part of the weight, whether it is one number or one per channel."""
+    if isinstance(value, int | float):
+        return in_one_block("float64", (), struct.pack("<d", float(value)), 0)
+    return value
 
 
 def find_tensors(root: Any, locate: Callable[[Placeholder], tuple[str, Window]]) -> list[Stored]:
     """The tensors under `root`. `locate` gives a storage's dtype and bytes."""
-    return [replace(tensor, keys=keys) for keys, tensor in _Search(locate).tensors(root)]
+    return list(_flat(_Search(locate).tensors(root)))

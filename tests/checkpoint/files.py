@@ -1,13 +1,18 @@
 """Small checkpoints, and ways to damage them."""
 
+import datetime
 import json
 import warnings
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
+from distprobe.checkpoint.live import check_checkpoints
 from distprobe.cli import main
+from distprobe.stats import tensor_stats
 
 
 def weights(seed=0):
@@ -85,3 +90,28 @@ def run_json(capsys, *args):
     capsys.readouterr()
     status = main([*map(str, args), "--json"])
     return status, json.loads(capsys.readouterr().out, parse_constant=_refuse_constant)
+
+
+def held(tensors, step=1, label="ckpt", **fields):
+    """What the merge passes on for a save of `tensors`."""
+    return [
+        {
+            "checkpoint": label,
+            "attempt": 0,
+            "step": step,
+            "time": datetime.datetime(2026, 1, 1, 0, 0, step, tzinfo=datetime.timezone.utc),
+            "name": name,
+            "first_rank": 0,
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "global_shape": list(tensor.shape),
+            "layout": "global",
+            "fingerprints": [tensor_stats(tensor).fingerprint],
+            **fields,
+        }
+        for name, tensor in tensors.items()
+    ]
+
+
+def check(run, saved):
+    notes = check_checkpoints(run, pa.Table.from_pylist(saved))
+    return pq.read_table(run.checkpoint_table).to_pylist(), notes

@@ -1,23 +1,19 @@
 """`matches_live`: is the tensor on disk the one that the ranks held?"""
 
-import datetime
 import json
 import os
 import shutil
 import subprocess
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from distprobe.checkpoint.live import check_checkpoints
 from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import create_folder
 from distprobe.format.schema import CHECKPOINTS
-from distprobe.stats import tensor_stats
-from tests.checkpoint.files import FORMATS, flip_bit, prefixed, save, weights
+from tests.checkpoint.files import FORMATS, check, flip_bit, held, prefixed, save, weights
 
 
 @pytest.fixture
@@ -25,30 +21,6 @@ def run(tmp_path):
     folder = create_folder(tmp_path / "run")
     (folder.root / "ckpt").mkdir()
     return folder
-
-
-def held(tensors, step=1, label="ckpt", **fields):
-    return [
-        {
-            "checkpoint": label,
-            "attempt": 0,
-            "step": step,
-            "time": datetime.datetime(2026, 1, 1, 0, 0, step, tzinfo=datetime.timezone.utc),
-            "name": name,
-            "first_rank": 0,
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            "global_shape": list(tensor.shape),
-            "layout": "global",
-            "fingerprints": [tensor_stats(tensor).fingerprint],
-            **fields,
-        }
-        for name, tensor in tensors.items()
-    ]
-
-
-def check(run, saved):
-    notes = check_checkpoints(run, pa.Table.from_pylist(saved))
-    return pq.read_table(run.checkpoint_table).to_pylist(), notes
 
 
 def verdicts(run, live, key="tensor"):
@@ -93,6 +65,8 @@ def test_a_deleted_checkpoint_keeps_its_rows_and_its_manifest(run):
     live = weights()
     folder = save("zip", live, run.root / "ckpt")
     before, _ = check(run, held(live))
+    (folder / "last.pt").rename(folder / "notes.txt").write_text("pruned")
+    assert check(run, held(live)) == (before, [])
     shutil.rmtree(folder)
     assert check(run, held(live)) == (before, [])
     assert len(list(run.manifests.glob("*.json"))) == 1

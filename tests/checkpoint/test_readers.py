@@ -114,8 +114,8 @@ def test_sparse_and_quantised_tensors_are_hashed_as_their_parts(tmp_path):
         torch.save({"a.s": torch.eye(3).to_sparse(), "a.q": quantised}, tmp_path / "a.pt")
     found = records(tmp_path)
     assert found["a.s.values"].l2 == pytest.approx(3**0.5)
-    assert found["a.q"].sha256 == hashlib.sha256(raw(quantised.int_repr())).hexdigest()
-    assert (found["a.q.q_scale"].max, found["a.q.q_zero"].max) == (0.5, 1)
+    assert found["a.q.int_repr"].sha256 == hashlib.sha256(raw(quantised.int_repr())).hexdigest()
+    assert (found["a.q.scale"].max, found["a.q.zero_point"].max) == (0.5, 1)
 
 
 class Touches:
