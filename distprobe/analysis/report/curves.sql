@@ -1,0 +1,16 @@
+-- Thins the view `report_points`. Each of up to $stretches stretches of a curve keeps its ends, its
+-- lowest and highest points, and its first that is not finite.
+WITH points AS (
+    SELECT *, ntile($stretches) OVER (PARTITION BY curve ORDER BY step) AS stretch
+    FROM report_points WHERE value IS NOT NULL
+), kept AS (
+    SELECT curve, unnest([
+        arg_min(step, value) FILTER (isfinite(value)), arg_max(step, value) FILTER (isfinite(value)),
+        min(step) FILTER (NOT isfinite(value)), min(step), max(step)
+    ]) AS step
+    FROM points GROUP BY curve, stretch
+)
+SELECT curve, list(step ORDER BY step) AS steps, list(value ORDER BY step) AS values,
+    max(caveat) AS caveat
+FROM points SEMI JOIN kept USING (curve, step)
+GROUP BY curve ORDER BY curve != 'loss', curve

@@ -1,0 +1,12 @@
+-- A cell for each pair of tensors and column, from a comparison's `tensors` and its `pairs`.
+WITH steps AS (
+    SELECT kind, step, ntile($columns) OVER (PARTITION BY kind ORDER BY step) - 1 AS "column"
+    FROM (SELECT DISTINCT kind, step FROM tensors)
+), columns AS (
+    SELECT *, min(step) OVER own AS first, max(step) OVER own AS last
+    FROM steps WINDOW own AS (PARTITION BY kind, "column")
+)
+SELECT kind, id, "column", first, last, max(distance) AS distance, arg_max(step, distance) AS step,
+    max(list_position($statuses, status::VARCHAR)) - 1 AS status
+FROM tensors JOIN pairs USING (kind, name, slot) JOIN columns USING (kind, step)
+GROUP BY kind, id, "column", first, last

@@ -1,0 +1,52 @@
+"""Which pictures show a finding."""
+
+from collections.abc import Collection
+from typing import Any
+
+from distprobe.analysis.diagnose.findings import Finding
+
+# The picture that shows a rule best. For a rule that is not here, it is the layers' heatmap.
+_BEST = {
+    "replica_drift": "ranks",
+    "unsynced_grads": "ranks",
+    "duplicate_data": "ranks",
+    "outlier_rank": "ranks",
+    "missing_rank": "ranks",
+    "underflow": "tensor",
+    "overflow_risk": "tensor",
+    "growth": "tensor",
+    "stale_grads": "tensor",
+    "replayed_data": "tensor",
+    "bad_resume": "tensor",
+    "checkpoint_mismatch": "checkpoints",
+}
+_STATISTICS = {"overflow_risk": "abs_max", "not_updated": "zeros"}
+_RELATIVE = ("spike", "growth")
+
+
+def pictures_of(finding: Finding, drawn: Collection[tuple[str, str]], ranked: bool) -> list[str]:
+    """The pictures that have something of `finding`, best first.
+
+    `drawn` holds the kind and name of each tensor, and `ranked` is whether ranks are drawn.
+    """
+    has_kind = any(kind == finding.kind for kind, _ in drawn)
+    best = _BEST.get(finding.rule, "layers")
+    offered = {
+        "layers": has_kind,
+        "ranks": ranked and (bool(finding.ranks) or best == "ranks"),
+        "tensor": (finding.kind, finding.name) in drawn,
+        "checkpoints": best == "checkpoints",
+        "coverage": finding.rule == "missing_rank",
+    }
+    found = sorted((name for name, has in offered.items() if has), key=lambda name: name != best)
+    return found or ["curves"]
+
+
+def view_of(finding: Finding) -> dict[str, Any]:
+    """What main.js needs to turn the pictures to `finding`."""
+    place = ("step", "ranks", "kind", "name", "slot", "first_rank")
+    return {
+        **{key: getattr(finding, key) for key in place},
+        "statistic": _STATISTICS.get(finding.rule, "rms"),
+        "relative": finding.rule in _RELATIVE,
+    }

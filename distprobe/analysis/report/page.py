@@ -1,0 +1,121 @@
+"""Puts a run's findings, tables and pictures into one page that needs no other file."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from distprobe.analysis.compare.result import Comparison
+from distprobe.analysis.database import read_sql
+from distprobe.analysis.diagnose.findings import Diagnosis
+from distprobe.analysis.report.links import pictures_of, view_of
+from distprobe.analysis.report.parting import parting
+from distprobe.analysis.report.pictures import Data, curves, pictures
+from distprobe.analysis.run import Run
+from distprobe.format.ranges import format_numbers
+
+_SIZE_LIMIT = 19_500_000
+# How page.html begins.
+_SIGNATURE = b"<!doctype html>\n<!-- distprobe report -->"
+_MOST_FINDINGS = 100
+_SCRIPTS = ("data", "lines", "heatmap", "maps", "tensors", "parting", "main")
+
+
+@dataclass(frozen=True)
+class Against:
+    """The other run, and how the two compare or why they do not."""
+
+    run: Run
+    name: str
+    comparison: Comparison | None
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a report is made from."""
+
+    run: Run
+    name: str
+    # The run's folder, as commands on the page give it.
+    path: str
+    diagnosis: Diagnosis
+    # The label and text of each line of coverage, and whether it is bad news.
+    lines: Sequence[tuple[str, str, bool]]
+    against: Against | None = None
+
+
+def _own_file(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _settings(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """A config's leaves under dotted keys. A short mapping of plain values stays on one line."""
+    for key, item in value.items():
+        if isinstance(item, dict) and item and (not prefix or len(json.dumps(item)) > 120):
+            yield from _settings(item, f"{prefix}{key}.")
+        else:
+            text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+            yield f"{prefix}{key}", text
+
+
+def _script_json(data: Data) -> str:
+    """JSON that cannot end its script element."""
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def _data(contents: Contents, detail: float) -> Data:
+    run, findings = contents.run, contents.diagnosis.findings[:_MOST_FINDINGS]
+    named = [(f.kind, f.name, f.step) for f in findings]
+    data = pictures(run, named, detail) | {"findings": [view_of(f) for f in findings]}
+    if against := contents.against:
+        data["against"] = {"name": against.name, "curves": curves(against.run)}
+        if against.comparison:
+            data["against"] |= parting(against.comparison, detail)
+    return data
+
+
+def _html(contents: Contents, data: Data) -> str:
+    run = contents.run
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"numbers": format_numbers, "settings": _settings, "shell": shlex.join}
+    drawn = set(zip(data["tensors"]["kind"], data["tensors"]["name"], strict=True))
+    plotly = resources.files("plotly").joinpath("package_data").joinpath("plotly.min.js")
+    return environment.from_string(_own_file("page.html")).render(
+        **vars(contents),
+        findings=[
+            (finding, pictures_of(finding, drawn, bool(data["rank_grids"])))
+            for finding in contents.diagnosis.findings[:_MOST_FINDINGS]
+        ],
+        steps=run.sql("SELECT min(step) AS first, max(step) AS last FROM summary").to_pylist()[0],
+        n_tensors=len(data["tensors"]["name"]),
+        coverage=run.coverage(),
+        checkpoints=run.sql(read_sql("report/checkpoints")).to_pylist(),
+        unchecked=run.unchecked_checkpoints(),
+        style=_own_file("page.css"),
+        data=_script_json(data),
+        plotly=plotly.read_text(encoding="utf-8"),
+        script="\n".join(_own_file(f"{name}.js") for name in _SCRIPTS),
+    )
+
+
+def render(contents: Contents) -> bytes:
+    """The page. Its pictures are thinned further if that is what it takes to fit the limit."""
+    for detail in (1, 0.5, 0.1):
+        page = _html(contents, _data(contents, detail)).encode("utf-8", "backslashreplace")
+        if len(page) <= _SIZE_LIMIT:
+            break
+    return page
+
+
+def is_report(path: Path) -> bool:
+    """Whether the file at `path` is a page that `render` made."""
+    with path.open("rb") as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE

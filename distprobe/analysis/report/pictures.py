@@ -1,0 +1,136 @@
+"""The numbers behind the report's pictures, thinned in DuckDB to a size that does not grow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distprobe.analysis.database import read_sql
+from distprobe.analysis.report.packing import numbers, pack, pack_grid
+from distprobe.analysis.run import Run
+
+Data = dict[str, Any]
+
+# With more columns than this, one would be too narrow to see.
+MOST_COLUMNS = 300
+# What the whole page may hold of each. Together they come to about 12 MB.
+_LAYER_CELLS = 250_000
+_RANK_CELLS = 400_000
+_HISTOGRAMS = 20_000
+_STRETCHES = 600
+
+
+def _query(run: Run, name: str, **params: Any) -> pa.Table:
+    """The result of this package's `name`.sql."""
+    return run.sql(read_sql(f"report/{name}"), params or None)
+
+
+def share(budget: float, among: int, most: int) -> int:
+    """How many of `budget` each one gets."""
+    return max(2, min(most, int(budget) // max(among, 1)))
+
+
+def thin_curves(sql: Callable[..., pa.Table], points: str) -> list[Data]:
+    """The curves of a query that gives `curve`, `step`, `value` and `caveat`, run by `sql`."""
+    sql(f"CREATE OR REPLACE TEMP VIEW report_points AS {points}")
+    return [
+        {**curve, "steps": pack(curve["steps"]), "values": pack(curve["values"])}
+        for curve in sql(read_sql("report/curves"), {"stretches": _STRETCHES}).to_pylist()
+    ]
+
+
+def curves(run: Run) -> Data:
+    """Losses and global gradient norms by step."""
+    norms = f"SELECT kind AS curve, step, norm AS value, caveat FROM ({read_sql('grad_norm')})"
+    return {
+        "loss": thin_curves(run.sql, read_sql("report/losses")),
+        "norm": thin_curves(run.sql, norms),
+    }
+
+
+def of_kind(table: pa.Table, kind: str) -> pa.Table:
+    return table.filter(pc.equal(table["kind"], kind))
+
+
+def _columns(run: Run, column: str) -> dict[str, Data]:
+    """For each kind, the first and last step of each column."""
+    found = run.sql(
+        "SELECT kind, list(first ORDER BY first) AS first, list(last ORDER BY first) AS last FROM"
+        f" (SELECT kind, min(step) AS first, max(step) AS last FROM report_columns"
+        f" GROUP BY kind, {column}) GROUP BY kind ORDER BY kind"
+    )
+    return {row["kind"]: row for row in found.to_pylist()}
+
+
+def _layers(run: Run, tensors: pa.Table) -> list[Data]:
+    cells, grids = _query(run, "layers"), []
+    ids = np.asarray(cells["id"])
+    for kind, columns in _columns(run, "layer_column").items():
+        own = of_kind(tensors, kind)
+        start, n = own["id"][0].as_py(), len(own)
+        chosen = (ids >= start) & (ids < start + n)
+        shape = (n, len(columns["first"]))
+        packed = pack_grid(cells.filter(chosen), ids[chosen] - start, shape, skip=["id"])
+        grids.append({**columns, "start": start, "count": n, "cells": packed})
+    return grids
+
+
+def _ranks(run: Run, ranks: list[int]) -> list[Data]:
+    cells, grids = _query(run, "ranks"), []
+    for kind, columns in _columns(run, "rank_column").items():
+        if own := of_kind(cells, kind):
+            rows = np.searchsorted(ranks, np.asarray(own["rank"]))
+            packed = pack_grid(own, rows, (len(ranks), len(columns["first"])), ["kind", "rank"])
+            grids.append({**columns, "cells": packed})
+    return grids
+
+
+def _histograms(run: Run, named: Sequence[tuple[Any, ...]]) -> Data:
+    kinds, names, steps = ([place[i] for place in named] for i in range(3))
+    table = _query(run, "histograms", kinds=kinds, names=names, steps=steps)
+    return {
+        name: pack(numbers(pc.list_flatten(column) if name.startswith("hist_") else column))
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+
+
+def _tensor_list(tensors: pa.Table) -> Data:
+    texts = ("kind", "name", "slot", "first_rank", "dtype", "shape", "layout")
+    figures = ("first", "last", "abs_max", "nan_step", "inf_step", "odd_step")
+    return {
+        **tensors.select(texts).to_pydict(),
+        **{name: pack(numbers(tensors[name])) for name in figures},
+    }
+
+
+def pictures(run: Run, named: Sequence[tuple[Any, ...]], detail: float) -> Data:
+    """Everything that is drawn of one run. `named` holds each finding's kind, name and step."""
+    coverage = run.coverage()
+    records = [record for attempt in coverage for record in attempt.records]
+    declared = dict.fromkeys(n for r in records for n in getattr(r, "wrapped_names", ()))
+    _query(run, "tensors", declared=list(declared))
+    tensors = run.sql("FROM report_tensors ORDER BY id")
+    ranks = sorted({r.rank for attempt in coverage for r in attempt.ranks if r.selected or r.rows})
+    n_kinds = len(tensors["kind"].unique())
+    _query(
+        run,
+        "columns",
+        layers=share(_LAYER_CELLS * detail, len(tensors), MOST_COLUMNS),
+        ranks=share(_RANK_CELLS * detail, len(ranks) * n_kinds, MOST_COLUMNS),
+        histograms=share(_HISTOGRAMS * detail, len(tensors), 40),
+    )
+    resumed = run.sql(
+        "SELECT attempt, step FROM latest_attempts"
+        " QUALIFY attempt != lag(attempt) OVER (ORDER BY step) ORDER BY step LIMIT 50"
+    )
+    return {
+        "curves": curves(run),
+        "restarts": resumed.to_pylist(),
+        "tensors": _tensor_list(tensors),
+        "layers": _layers(run, tensors),
+        "histograms": _histograms(run, named),
+        "ranks": ranks,
+        "rank_grids": _ranks(run, ranks) if len(ranks) > 1 else [],
+    }
