@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from distprobe.analysis.compare.result import Comparison as Comparison
+    from distprobe.analysis.compare.result import Difference as Difference
     from distprobe.analysis.diagnose import Diagnosis as Diagnosis
     from distprobe.analysis.diagnose import Finding as Finding
     from distprobe.analysis.diagnose import Skipped as Skipped
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from distprobe.format.errors import DistprobeError as DistprobeError
     from distprobe.format.errors import DistprobeWarning as DistprobeWarning
     from distprobe.format.errors import InputError as InputError
+    from distprobe.format.errors import NonFiniteError as NonFiniteError
     from distprobe.probe.attach import Probe as Probe
     from distprobe.probe.attach import attach as attach
     from distprobe.reference import register_reference as register_reference
@@ -23,12 +26,15 @@ if TYPE_CHECKING:
     from distprobe.stats import tensor_stats as tensor_stats
 
 _HOMES = {
+    "Comparison": "analysis.compare.result",
     "ConfigError": "format.errors",
+    "Difference": "analysis.compare.result",
     "Diagnosis": "analysis.diagnose",
     "DistprobeError": "format.errors",
     "DistprobeWarning": "format.errors",
     "Finding": "analysis.diagnose",
     "InputError": "format.errors",
+    "NonFiniteError": "format.errors",
     "Probe": "probe.attach",
     "Run": "analysis.run",
     "Skipped": "analysis.diagnose",

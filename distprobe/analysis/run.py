@@ -5,14 +5,18 @@ import shutil
 import tempfile
 import warnings
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distprobe.analysis.compare.result import Comparison
+from distprobe.analysis.compare.runs import compare_runs
 from distprobe.analysis.coverage import Coverage, with_last_tensors
 from distprobe.analysis.database import connect, fetch, identifier, literal, read_sql, select_files
 from distprobe.analysis.diagnose import Diagnosis, diagnose
@@ -111,6 +115,33 @@ class Run:
     def diagnose(self, thresholds: dict[str, float] | None = None) -> Diagnosis:
         """What went wrong, root cause first. `thresholds` is like `{"spike.factor": 10}`."""
         return diagnose(self, thresholds)
+
+    def compare(
+        self,
+        other: "Run | str | Path",
+        *,
+        tolerance: float | None = None,
+        names: Mapping[str, str] | None = None,
+        exclude: Any = None,
+        steps: Any = "all",
+        attempts: tuple[int | None, int | None] = (None, None),
+    ) -> Comparison:
+        """Where this run and `other` part, and how far apart each tensor is at each step.
+
+        `tolerance` is a fixed relative distance in place of the one that follows rounding. `names`
+        maps this run's names, or their beginnings, to the other's. `attempts` picks one of each.
+        """
+        other = other if isinstance(other, Run) else open_run(other)
+        return compare_runs(self, other, tolerance, names or {}, exclude, steps, attempts)
+
+    def tensor(self, name: str, *, step: int, kind: str = "grad", **which: Any) -> np.ndarray:
+        """A whole tensor that the run saved, joined across shards.
+
+        `which` may give `slot`, `call`, `attempt`, `directions`, and `rank` for one rank's own.
+        """
+        from distprobe.analysis.tensors import load_tensor
+
+        return load_tensor(self.folder, name, step=step, kind=kind, **which)
 
     def coverage(self) -> list[Coverage]:
         """For each attempt, how far each rank got."""

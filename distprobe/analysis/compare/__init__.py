@@ -1,0 +1,1 @@
+"""Where two runs part, and how far apart each tensor is at each step."""

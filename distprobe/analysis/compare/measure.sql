@@ -1,0 +1,73 @@
+-- How far apart each pair of tensors is. Reads `a` and `b`, some steps of the two summaries, and
+-- `pairs(id, kind, slot, name_a, stage_a, name_b, stage_b, phase, stage)`.
+WITH joined AS (
+    SELECT id, a.step, phase, stage, a, b,
+        -- A run with one stage knows the order of all its tensors.
+        if($order_of_b, b.seq, a.seq) AS seq,
+        a.complete AND b.complete AND a.layout IS NOT NULL AND b.layout IS NOT NULL AS complete,
+        a.pooled_ranks = b.pooled_ranks AND a.n_calls = b.n_calls
+            AND (NOT a.per_batch AND a.pooled_ranks = 1
+                OR a.dp_size = b.dp_size AND a.lone_rank = b.lone_rank) AS same_split,
+        a.numel IS NULL AND b.numel IS NULL OR a.numel = b.numel AS same_size,
+        a.global_shape IS NOT DISTINCT FROM b.global_shape AS same_shape,
+        CASE WHEN len(a.sketch) = len(b.sketch) THEN list_distance(a.sketch, b.sketch) END AS raw,
+        -- A sum of unreduced terms has a sketch and no statistics.
+        coalesce(a.l2, sqrt(a.sketch_squares), 0) AS l2_a,
+        coalesce(b.l2, sqrt(b.sketch_squares), 0) AS l2_b,
+        greatest(l2_a, l2_b) AS l2
+    FROM pairs p
+    JOIN a ON (a.kind, a.name, a.slot, a.first_rank) = (p.kind, name_a, p.slot, stage_a)
+    JOIN b ON (b.kind, b.name, b.slot, b.first_rank) = (p.kind, name_b, p.slot, stage_b)
+        AND b.step = a.step
+), angles AS (
+    SELECT *, (isfinite(raw) AND isfinite(l2) AND least(l2_a, l2_b) > 0) IS TRUE AS sketched,
+        -- The squared distance between the two, each scaled to length 1. The norms are known
+        -- exactly, so only the angle carries the sketch's error.
+        least(4, greatest(0,
+            (a.sketch_squares / l2_a - b.sketch_squares / l2_b) * (1 / l2_a - 1 / l2_b)
+            + raw / l2_a * raw / l2_b)) AS chord,
+        (l2_a - l2_b) / l2 AS gap,
+        -- No two tensors are closer than their means and spreads, or than their extremes.
+        greatest(
+            abs(gap),
+            sqrt(((a.mean - b.mean) / greatest(a.rms, b.rms)) ** 2
+                + ((a.std - b.std) / greatest(a.rms, b.rms)) ** 2),
+            abs(a.abs_mean - b.abs_mean) / greatest(a.rms, b.rms),
+            abs(a.max / l2 - b.max / l2), abs(a.min / l2 - b.min / l2)
+        ) AS bound
+    FROM joined
+), distances AS (
+    -- The summary holds the majority's copy, so a replica that differs shows only in `copies`.
+    SELECT *, same_shape AND a.copies IS NOT DISTINCT FROM b.copies AND coalesce(
+            a.fingerprint = b.fingerprint, a.numel IS NULL AND b.numel IS NULL OR raw = 0
+        ) IS TRUE AS equal,
+        CASE
+            WHEN a.fingerprint = b.fingerprint OR l2 = 0 THEN 0
+            WHEN least(l2_a, l2_b) = 0 THEN 1
+            WHEN NOT sketched THEN if(isfinite(bound), bound, 0)
+            -- This close, the rounding of the norms would show.
+            WHEN raw / l2 < 1e-5 THEN raw / l2
+            ELSE sqrt(gap ** 2 + l2_a / l2 * l2_b / l2 * chord)
+        END AS distance
+    FROM angles
+)
+SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same_split, same_shape,
+    same_size IS FALSE AS resized,
+    a.numel IS NULL AS absent_a, b.numel IS NULL AS absent_b,
+    a.pooled_ranks > 1 OR b.pooled_ranks > 1 AS pooled,
+    a.pooled_ranks <= a.dp_size AS whole_per_rank,
+    coalesce(greatest(a.numel, b.numel), 0) AS numel,
+    coalesce(len(list_filter(a.global_shape, lambda n: n > 1)), 2) AS n_dims,
+    distance, CASE WHEN equal AND l2 > 0 THEN 1 WHEN sketched THEN 1 - chord / 2 END AS cosine,
+    NOT (equal OR sketched OR least(l2_a, l2_b) = 0) AS bounded,
+    if(isfinite(gap), abs(gap), 0) AS gap, a.odd != b.odd AS odd_replicas,
+    coalesce(a.rms, sqrt(a.sketch_squares / a.numel)) AS rms_a,
+    coalesce(b.rms, sqrt(b.sketch_squares / b.numel)) AS rms_b,
+    a.mean AS mean_a, b.mean AS mean_b,
+    coalesce(a.n_nan, 0) AS nan_a, coalesce(b.n_nan, 0) AS nan_b,
+    coalesce(a.n_inf, 0) AS inf_a, coalesce(b.n_inf, 0) AS inf_b,
+    a.loss_scale IS NOT NULL AND b.loss_scale IS NOT NULL AS scaled,
+    greatest(a.roundoff, b.roundoff) AS roundoff, a.whole_numbers AND b.whole_numbers AS whole_numbers,
+    a.lr AS lr_a, b.lr AS lr_b
+FROM distances
+ORDER BY step, phase, stage, seq, id
