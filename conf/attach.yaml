@@ -11,3 +11,8 @@ merge: auto
 list_names: false     # print what each probe would capture, and stop
 msprobe_config: null
 on_error: warn        # or raise
+tensors_budget: null  # bytes a rank for probe.NAME.tensors=true; null: 1GB
+flight: 0             # keep this many steps in memory, and write only around a breakage
+flight_after: 2       # steps written after it
+flight_spike: 10.0    # a spike is this many times a tensor's recent highest rms
+stop_on_nan: false    # end the job before the optimizer applies a non-finite gradient

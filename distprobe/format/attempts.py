@@ -25,6 +25,8 @@ class AttemptRecord:
     versions: dict[str, str] = field(default_factory=dict)
     # The ranks that some probe selects, in range syntax. No other rank owes a row.
     ranks: str = "all"
+    # True if the flight recorder held rows back, so that no rank owes any.
+    flight_recorder: bool = False
     # job_id, nodes and restart_count, under Slurm.
     slurm: dict[str, str] = field(default_factory=dict)
 
@@ -41,8 +43,10 @@ class RankRecord:
     status: str = "running"
     # Seconds since the epoch when this record was written.
     updated: float = 0.0
-    # For each probe that selects this rank: its kind, steps, ranks, include and exclude.
+    # For each probe that selects this rank: its kind, steps, ranks, patterns and options.
     plan: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The plans that `distprobe steer` replaced: each a `plan`, and the step `until` which it held.
+    earlier_plans: list[dict[str, Any]] = field(default_factory=list)
     first_step: int | None = None
     # The last step that finished, selected or not.
     last_step: int | None = None
@@ -50,6 +54,8 @@ class RankRecord:
     patterns: dict[str, bool] = field(default_factory=dict)
     # Further names of tied weights, each with the name that its rows carry.
     aliases: dict[str, str] = field(default_factory=dict)
+    # For msprobe's files: each parameter in the model's order, with its name in the job's wrappers.
+    wrapped_names: dict[str, str] = field(default_factory=dict)
     rows_written: int = 0
     rows_dropped: int = 0
     warnings: list[str] = field(default_factory=list)

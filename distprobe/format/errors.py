@@ -16,6 +16,10 @@ class InputError(DistprobeError):
     """A run, checkpoint or data file cannot be used."""
 
 
+class NonFiniteError(DistprobeError):
+    """`stop_on_nan` ended the job."""
+
+
 class DistprobeWarning(UserWarning):
     """Something was not captured or not read, and the work went on."""
 

@@ -45,6 +45,7 @@ SHARDS = pa.schema(
         ("loss_scale", pa.float64()),
         ("lr", pa.float64()),
         ("eps", pa.float64()),
+        ("md5", pa.string()),
     ]
 )
 

@@ -19,7 +19,7 @@ class ProbeType:
 
 
 PROBES = {
-    "grads": ProbeType("grad", "parameter"),
+    "grads": ProbeType("grad", "parameter", ("directions", "md5", "grad_level")),
     "unclipped_grads": ProbeType("unclipped_grad", "parameter"),
     "local_grads": ProbeType("local_grad", "parameter"),
     "activations": ProbeType("activation", "module"),
@@ -36,6 +36,21 @@ PRESETS = {
 }
 DEFAULT_PROBES = ("grads", "activations")
 SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
+# What each of msprobe's levels needs.
+GRAD_LEVELS = {"L0": "md5", "L1": "directions", "L2": "directions"}
+_COPIES = ("tensors", "directions", "md5")
+
+
+def parse_choice(key: str, value: Any, choices: Mapping[Any, Any]) -> Any:
+    """The meaning of `value`, which may be a choice's text in any case."""
+    for choice, meaning in choices.items():
+        if str(value).lower() == str(choice).lower():
+            return meaning
+    raise ConfigError(f"{key} is {value!r}; it takes {' or '.join(map(str, choices))}")
+
+
+def parse_flag(key: str, value: Any) -> bool:
+    return bool(parse_choice(key, value, {"true": True, "false": False}))
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,12 @@ class Selection:
     def target(self) -> str:
         return PROBES[self.probe].target
 
+    @property
+    def copies(self) -> tuple[str, ...]:
+        """What it keeps of each tensor besides its row."""
+        by_level = GRAD_LEVELS.get(self.options.get("grad_level", ""))
+        return tuple(key for key in _COPIES if self.options.get(key) or key == by_level)
+
     def takes(self, name: str) -> bool:
         if self.include and not any(pattern.covers(name) for pattern in self.include):
             return False
@@ -69,6 +90,7 @@ class Selection:
             "ranks": str(self.ranks),
             "include": [pattern.text for pattern in self.include],
             "exclude": [pattern.text for pattern in self.exclude],
+            "options": dict(self.options),
         }
 
 
@@ -90,7 +112,7 @@ def _own_keys(probes: Any) -> dict[str, dict[str, Any]]:
         keys = probes[name] or {}
         if not isinstance(keys, Mapping):
             raise ConfigError(f"probe.{name} takes keys such as steps and include, not {keys!r}")
-        allowed = SELECTION_KEYS + (PROBES[name].options if name in PROBES else ())
+        allowed = (*SELECTION_KEYS, "tensors", *(PROBES[name].options if name in PROBES else ()))
         for key in keys:
             if key not in allowed:
                 raise ConfigError(f"unknown key 'probe.{name}.{key}'{suggest(str(key), allowed)}")
@@ -114,6 +136,11 @@ def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection,
         for key in SELECTION_KEYS:
             if key in own:
                 keys[key] = parse(key, own.pop(key), f"probe.{probe}.{key}")
+        for key, value in own.items():
+            if key in _COPIES:
+                own[key] = parse_flag(f"probe.{probe}.{key}", value)
+            elif key == "grad_level":
+                own[key] = parse_choice(key, value, {level: level for level in GRAD_LEVELS})
         selections.append(Selection(probe, **keys, options=own))
     return tuple(selections)
 

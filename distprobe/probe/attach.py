@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 from torch import nn
 
 from distprobe.format.errors import ConfigError
-from distprobe.format.selection import DEFAULT_PROBES
 from distprobe.probe.discovery import Discovery
 from distprobe.probe.launch import current_launch
 from distprobe.probe.layouts import Layout, is_dtensor, plain
@@ -22,6 +22,7 @@ from distprobe.probe.passes import batch_layout
 from distprobe.probe.plan import list_names, require_matches
 from distprobe.probe.rendezvous import join_run
 from distprobe.probe.rows import Item
+from distprobe.probe.scopes import check_scope
 from distprobe.probe.session import Session
 from distprobe.probe.settings import Settings, parse_settings
 from distprobe.probe.state import saved_items
@@ -113,6 +114,16 @@ class Probe:
             session.record("saved_param", saved_items(model, label))
         session.output.writer.flush_soon()
 
+    def scope(
+        self, module: nn.Module, name: str, tensors: bool = False
+    ) -> AbstractContextManager[None]:
+        """Within the block, record `module`'s inputs, outputs and their gradients under `name`.
+
+        The backward may come after the block. With `tensors`, the whole tensors are saved too.
+        """
+        check_scope(module, name, tensors)
+        return nullcontext() if self._closed else self._session().scopes.open(module, name, tensors)
+
     def step(self) -> None:
         """End the current step, in a job that has no optimizer."""
         if not self._closed:
@@ -188,17 +199,19 @@ def _optimizer_list(optimizer: Any) -> list[Any]:
 def attach(
     model: nn.Module | Mapping[str, nn.Module] | None = None,
     optimizer: Any = None,
-    probes: Any = DEFAULT_PROBES,
+    probes: Any = None,
     **keys: Any,
 ) -> Probe:
     """Hook `model` on this rank, and return the `Probe` that writes its rows.
 
     `model` may be a dict of models, whose keys prefix the names, and `optimizer` a list. With no
     model, both are found as the job uses them. `probes` is a name, a list of names, or a mapping
-    from names to their own `steps`, `ranks`, `include` and `exclude`.
+    from names to their own `steps`, `ranks`, `include`, `exclude` and options. The default is
+    `grads` and `activations`.
 
     The other keys are `run_dir`, `steps`, `ranks`, `include`, `exclude`, `start_step`,
-    `histogram`, `sketch`, `bounds`, `merge`, `list_names`, `on_error` and `config`, and for
+    `histogram`, `sketch`, `bounds`, `merge`, `list_names`, `msprobe_config`, `on_error`,
+    `tensors_budget`, `flight`, `flight_after`, `flight_spike`, `stop_on_nan` and `config`, and for
     trainers that shard by hand `dp_group`, `tp_group`, `shard_dims` and `first_rank`. A wrong one
     raises `ConfigError`, before anything is hooked or written.
     """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distprobe.format.attempts import RankRecord
-from distprobe.format.errors import ConfigError, DistprobeError, DistprobeWarning
+from distprobe.format.errors import ConfigError, DistprobeError, DistprobeWarning, NonFiniteError
 from distprobe.probe import torch_private
 
 MAX_WARNINGS = 100
@@ -35,7 +35,7 @@ class Faults:
 
     def report(self, doing: str, error: Exception, detail: str = "") -> None:
         """Deal with an error on the job's own thread."""
-        if self._raise_errors or isinstance(error, ConfigError):
+        if self._raise_errors or isinstance(error, ConfigError | NonFiniteError):
             raise error
         cause = error if isinstance(error, DistprobeError) else f"{type(error).__name__}: {error}"
         self.warn(doing, f"could not {doing}{detail}, and the job goes on: {cause}")

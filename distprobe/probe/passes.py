@@ -13,6 +13,7 @@ from distprobe.probe.collector import Collector
 from distprobe.probe.hooks import Call, Found, HookSet, ModuleHook, arguments, nothing
 from distprobe.probe.layouts import Layout, dtensor_layout, is_dtensor, plain
 from distprobe.probe.nested import loss_in
+from distprobe.probe.replay import random_state
 from distprobe.probe.rows import Item
 from distprobe.probe.survey import Model, called_children, module_type, unwrap
 
@@ -131,6 +132,14 @@ class Passes(Collector):
                 for slot, tensor in readable(argument_names(model.root, found()))
             ]
             session.record("input", items)
+            if session.settings.flight.steps:
+                self._keep_random_state(model)
+
+    def _keep_random_state(self, model: Model) -> None:
+        step, key = self.session.current_step(), ("random_state", model.name, "")
+        call = step.calls[key] = step.calls.get(key, -1) + 1
+        items = [Item(model.name, v, model.topology.local, k) for k, v in random_state().items()]
+        self.session.output.recorder.keep(step, "random_state", items, call)
 
     def _enter_child(self, index: int, call: Call, found: Any) -> None:
         self.in_step(index, call)

@@ -68,5 +68,6 @@ def list_names(selections: Sequence[Selection], models: Sequence[Model], rank: i
     if rank == models[0].topology.first_rank:
         for selection in selections:
             names = [name for model in models for name in model.chosen(selection)]
-            print(f"{selection.probe}: {len(names)} names", *names, sep="\n  ", flush=True)
+            count = f"{len(names)} name{'' if len(names) == 1 else 's'}"
+            print(f"{selection.probe}: {count}", *names, sep="\n  ", flush=True)
     raise SystemExit(0)

@@ -11,12 +11,14 @@ import torch
 
 from distprobe.format.attempts import RankRecord
 from distprobe.probe import torch_private
+from distprobe.probe.copies import Budget, Copy
 from distprobe.probe.faults import Faults
 from distprobe.probe.rows import Batch, Entry, Item, Row, Step
 from distprobe.stats import Meter, Piece, StatsOptions
 
 # A step that never ends must not hold its rows without limit.
 MAX_OPEN_ROWS = 100_000
+Keep = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ def quietly() -> Iterator[None]:
 class Recorder:
     """Collects rows until the writer takes them. Hooks call it from any thread."""
 
-    def __init__(self, options: StatsOptions, record: RankRecord, faults: Faults) -> None:
+    def __init__(
+        self, options: StatsOptions, record: RankRecord, faults: Faults, budget: Budget
+    ) -> None:
+        self.budget = budget
         self._options = options
         self._record = record
         self._faults = faults
@@ -45,6 +50,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._meter = Meter(options)
         self._entries: list[Entry] = []
+        self._unlisted: list[Entry] = []
         self._batches: list[Batch] = []
         self._n_rows = 0
         # The kinds that have had a row.
@@ -55,18 +61,26 @@ class Recorder:
         """Whether this is a child, such as a DataLoader worker, that inherited the hooks."""
         return os.getpid() != self._pid
 
-    def record(self, step: Step, kind: str, items: Sequence[Item]) -> None:
+    def record(self, step: Step, kind: str, items: Sequence[Item], keep: Keep = ()) -> None:
+        """Give each item a row, and take the copies of it that `keep` names."""
         if self.forked or not items:
             return
         with self._lock:
             if self._n_rows >= MAX_OPEN_ROWS:
                 self.drop(len(items), "they come faster than they can be written")
             else:
-                self._enter(step, kind, self._measure(self._meter, kind, items))
+                self._enter(step, kind, self._measure(self._meter, kind, items, keep))
 
-    def hold(self, kind: str, items: Sequence[Item]) -> Held:
+    def keep(self, step: Step, kind: str, items: Sequence[Item], call: int = 0) -> None:
+        """Save whole tensors that get no row. This waits for the device."""
+        on_host = [i._replace(tensor=i.tensor.cpu()) for i in items if i.tensor is not None]
+        rows = [_row(item, self._copies(item, ("tensors",))) for item in on_host]
+        with self._lock:
+            self._unlisted.append(Entry(step, kind, time.time(), 0, [call] * len(rows), rows))
+
+    def hold(self, kind: str, items: Sequence[Item], keep: Keep = ()) -> Held:
         meter = Meter(self._options)
-        return Held(self._measure(meter, kind, items), meter)
+        return Held(self._measure(meter, kind, items, keep), meter)
 
     def release(self, step: Step, kind: str, held: Held) -> None:
         with self._lock:
@@ -78,9 +92,14 @@ class Recorder:
     def seal(self) -> None:
         """Start the copy of what has been measured to the host."""
         with self._lock:
-            if self._entries:
-                entries, self._entries = self._entries, []
-                self._batches.append(Batch(entries, self._meter.take()))
+            if self._entries or self._unlisted:
+                entries, unlisted, self._entries, self._unlisted = (
+                    self._entries,
+                    self._unlisted,
+                    [],
+                    [],
+                )
+                self._batches.append(Batch(entries, self._meter.take(), unlisted))
 
     def take(self, seal: bool) -> list[Batch]:
         """The sealed batches. With `seal`, the rows of the step under way as well."""
@@ -113,27 +132,36 @@ class Recorder:
         self._n_rows += len(rows)
         self.kinds.add(kind)
 
-    def _measure(self, meter: Meter, kind: str, items: Sequence[Item]) -> list[Row]:
+    def _copies(self, item: Item, keep: Keep) -> tuple[Copy, ...]:
+        if item.tensor is None:
+            return ()
+        # The MD5s of shards cannot be merged.
+        wanted = (key for key in keep if key != "md5" or (item.layout.n_shards or 1) == 1)
+        return tuple(
+            filter(None, [self.budget.copy(key, item.tensor, item.scale) for key in wanted])
+        )
+
+    def _measure(self, meter: Meter, kind: str, items: Sequence[Item], keep: Keep) -> list[Row]:
         pieces = [Piece(i.tensor, i.layout.region, i.scale) for i in items if i.tensor is not None]
         try:
-            rows = [_row(item) for item in items]
             with quietly():
+                rows = [_row(item, self._copies(item, keep) if keep else ()) for item in items]
                 meter.add(pieces)
         except Exception as error:
             if len(items) > 1:
                 # One odd tensor must not cost the others their rows.
-                return [row for item in items for row in self._measure(meter, kind, [item])]
+                return [row for item in items for row in self._measure(meter, kind, [item], keep)]
             self._record.rows_dropped += 1
             self._faults.report(f"read every {kind}", error, f" ({items[0].name} is the first)")
             return []
         return rows
 
 
-def _row(item: Item) -> Row:
-    name, tensor, layout, slot, module_type, scale, lr, eps, like = item
+def _row(item: Item, copies: tuple[Copy, ...]) -> Row:
+    name, tensor, layout, slot, module_type, scale, lr, eps, like, extra = item
     like = tensor if like is None else like
     assert like is not None
-    shape = tuple(like.shape)
+    shape, measured = tuple(like.shape), tensor is not None
     return Row(
-        name, slot, module_type, like.dtype, shape, layout, tensor is not None, scale, lr, eps
+        name, slot, module_type, like.dtype, shape, layout, measured, scale, lr, eps, extra, copies
     )

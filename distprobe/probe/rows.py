@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from distprobe.format.attempts import RankRecord
 from distprobe.format.schema import SHARDS
+from distprobe.format.tensors import SavedTensor
+from distprobe.probe.copies import Copy, md5_of
 from distprobe.probe.layouts import Layout
 from distprobe.probe.survey import lowest
 from distprobe.stats import Readings
@@ -45,6 +49,8 @@ class Item(NamedTuple):
     eps: float | None = None
     # For a missing tensor, or one that was widened to be computed, what it stands for.
     like: Tensor | None = None
+    # Values of further columns.
+    extra: Mapping[str, Any] | None = None
 
 
 class Row(NamedTuple):
@@ -60,6 +66,8 @@ class Row(NamedTuple):
     scale: float | Tensor | None
     lr: float | None
     eps: float | None
+    extra: Mapping[str, Any] | None
+    copies: tuple[Copy, ...]
 
 
 class Entry(NamedTuple):
@@ -79,9 +87,30 @@ class Batch:
 
     entries: list[Entry]
     readings: Readings
+    # Entries that only carry copies, and become no rows.
+    unlisted: list[Entry]
 
     def __len__(self) -> int:
         return sum(len(entry.rows) for entry in self.entries)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Rows that are ready to be written, up to `step`, and the whole tensors that go with them."""
+
+    step: int
+    table: pa.Table
+    tensors: list[tuple[SavedTensor, Tensor]]
+
+    def by_step(self) -> list["Finished"]:
+        return [
+            Finished(
+                step,
+                self.table.filter(pc.equal(self.table["step"], step)),
+                [piece for piece in self.tensors if piece[0].step == step],
+            )
+            for step in sorted({self.step, *pc.unique(self.table["step"]).to_pylist()})
+        ]
 
 
 def dtype_name(dtype: torch.dtype | None) -> str | None:
@@ -101,13 +130,40 @@ def _coded(values: Sequence[Any], convert: Any, *columns: str) -> dict[str, pa.A
     }
 
 
-def to_table(batch: Batch, constants: Mapping[str, Any]) -> pa.Table:
+def _saved(entry: Entry, call: int, row: Row, record: RankRecord, directions: bool) -> SavedTensor:
+    layout = row.layout
+    spans: Any = layout.region and layout.region.spans
+    return SavedTensor(
+        *(record.attempt, entry.step.number, record.rank, entry.kind, row.name, row.slot, call),
+        dtype=str(dtype_name(row.dtype)),
+        shape=list(row.shape),
+        global_shape=list(layout.global_shape or row.shape),
+        **{name: getattr(layout, name) for name in _LAYOUT_COLUMNS if not name.startswith("dp_")},
+        spans=spans,
+        directions=directions,
+    )
+
+
+def finish(batch: Batch, record: RankRecord) -> Finished:
     """The batch as shard rows. This waits for the device, so it belongs on the writer's thread."""
+    table = _table(batch, record) if batch.entries else SHARDS.empty_table()
+    entries = [*batch.entries, *batch.unlisted]
+    tensors = [
+        (_saved(entry, call, row, record, copy.purpose == "directions"), copy.tensor)
+        for entry in entries
+        for call, row in zip(entry.calls, entry.rows, strict=True)
+        for copy in row.copies
+        if copy.purpose != "md5"
+    ]
+    return Finished(max(entry.step.number for entry in entries), table, tensors)
+
+
+def _table(batch: Batch, record: RankRecord) -> pa.Table:
     statistics = batch.readings.columns()
     entries = batch.entries
     rows = [row for entry in entries for row in entry.rows]
     steps = [entry.step for entry in entries for _ in entry.rows]
-    names, slots, types, dtypes, shapes, layouts, measured, scales, lrs, epss = zip(
+    names, slots, types, dtypes, shapes, layouts, measured, scales, lrs, epss, extras, copies = zip(
         *rows, strict=True
     )
     if not all(measured):
@@ -118,7 +174,10 @@ def to_table(batch: Batch, constants: Mapping[str, Any]) -> pa.Table:
     computed = {pair: dtype_name(lowest(*pair)) for pair in set(precisions)}
     scaled = [s.loss_scale if own is None else own for own, s in zip(scales, steps, strict=True)]
     columns = {
-        **{name: pa.repeat(value, len(rows)) for name, value in constants.items()},
+        **{
+            name: pa.repeat(pa.scalar(getattr(record, name), SHARDS.field(name).type), len(rows))
+            for name in ("attempt", "rank", "host")
+        },
         "step": [step.number for step in steps],
         "time": [int(entry.time * 1e6) for entry in entries for _ in entry.rows],
         "kind": [entry.kind for entry in entries for _ in entry.rows],
@@ -137,4 +196,11 @@ def to_table(batch: Batch, constants: Mapping[str, Any]) -> pa.Table:
         **_coded(scaled, lambda scale, _: None if scale is None else float(scale), "loss_scale"),
         **statistics,
     }
+    if any(copies):
+        columns["md5"] = list(map(md5_of, copies))
+    for name in {name for extra in extras if extra for name in extra}:
+        columns[name] = [extra.get(name) if extra else None for extra in extras]
+    for column in SHARDS:
+        if column.name not in columns:
+            columns[column.name] = pa.nulls(len(rows), column.type)
     return pa.Table.from_pydict(columns, schema=SHARDS)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distprobe.format.ranges import parse_ranges
 from distprobe.probe import torch_private
 from distprobe.probe.activations import Activations
 from distprobe.probe.clock import Clock
@@ -16,16 +17,26 @@ from distprobe.probe.output import Output
 from distprobe.probe.passes import Passes
 from distprobe.probe.plan import match_patterns, require_matches
 from distprobe.probe.recorder import Held
+from distprobe.probe.replay import StopOnNan
 from distprobe.probe.rows import Item, Step
+from distprobe.probe.scopes import Scopes
 from distprobe.probe.settings import Settings
 from distprobe.probe.state import OptimizerState, Updates, Values
+from distprobe.probe.steering import Steering
 from distprobe.probe.stepping import StepWatch
 from distprobe.probe.surroundings import Surroundings, look_around
 from distprobe.probe.survey import Model, lowest, survey
 from distprobe.probe.weights import Weight
 
 # In the order in which they act at each moment of a step.
-COLLECTORS: tuple[type[Collector], ...] = (Values, Activations, Gradients, Updates, OptimizerState)
+COLLECTORS: tuple[type[Collector], ...] = (
+    Values,
+    Activations,
+    Gradients,
+    StopOnNan,
+    Updates,
+    OptimizerState,
+)
 
 
 class Session:
@@ -46,18 +57,25 @@ class Session:
         self.kinds: frozenset[str] = frozenset()
         # The scale of this step's gradients, if the step is captured and has one.
         self.loss_scale: float | Tensor | None = None
+        # Whether the shared steps and ranks, which scopes go by, take the current step.
+        self.selected = False
+        self._shared = settings.shared
         self._discovering = discovering
         self._given: dict[str, tuple[nn.Module, Any]] = {}
         self._names: dict[str, frozenset[str]] = {}
         self._weights: dict[str, list[Weight]] = {}
+        self._keep: dict[str, tuple[str, ...]] = {}
         self._surveyed = False
         self._n_optimized = 0
         self._by_hand = False
         self._updates: list[Update] = []
         self._captured: set[str] = set()
         self.passes = Passes(self)
-        self.collectors = [self.passes, *(collector(self) for collector in COLLECTORS)]
+        self.scopes = Scopes(self)
+        self.collectors = [self.passes, self.scopes, *(collector(self) for collector in COLLECTORS)]
         self.watch = StepWatch(self, self.faults)
+        self._steering = Steering(self)
+        output.writer.chore = self._steering.poll
 
     # The models and the selection
 
@@ -80,6 +98,8 @@ class Session:
         self.models = [survey(k, *given, declared, launch) for k, given in self._given.items()]
         record = self.output.record
         record.aliases = {k: v for model in self.models for k, v in model.aliases.items()}
+        if any("grad_level" in selection.options for selection in self.selections):
+            record.wrapped_names = {k: v for m in self.models for k, v in m.wrapped_names.items()}
         if not self._discovering and all(model.topology.whole_model for model in self.models):
             require_matches(self.selections, self.models)
         self.replan()
@@ -96,6 +116,10 @@ class Session:
         }
         weights = [w for model in self.models for w in (*model.parameters, *model.buffers)]
         self._weights = {k: [w for w in weights if w.name in v] for k, v in self._names.items()}
+        self._keep = {kind: selection.copies for kind, selection in self.planned.items()}
+        for kind in ("input", "logged") if self.settings.flight.steps else ():
+            self._keep[kind] = ("tensors",)
+        self._scope = [parse_ranges(self._shared[k], k) for k in ("steps", "ranks")]
         self._find_trained()
         for collector in self.collectors:
             collector.plan()
@@ -128,12 +152,13 @@ class Session:
 
     # Rows
 
-    def record(self, kind: str, items: Sequence[Item]) -> None:
+    def record(self, kind: str, items: Sequence[Item], keep: tuple[str, ...] | None = None) -> None:
         if items:
-            self.output.recorder.record(self.current_step(), kind, items)
+            keep = self._keep.get(kind, ()) if keep is None else keep
+            self.output.recorder.record(self.current_step(), kind, items, keep)
 
     def hold(self, kind: str, items: Sequence[Item]) -> Held:
-        return self.output.recorder.hold(kind, items)
+        return self.output.recorder.hold(kind, items, self._keep.get(kind, ()))
 
     def release(self, kind: str, held: Held) -> None:
         self.output.recorder.release(self.current_step(), kind, held)
@@ -144,7 +169,7 @@ class Session:
             step.compute_dtype = lowest(step.compute_dtype, dtype)
 
     def scaled(self, scale: Tensor) -> None:
-        if self.clock.running and self.kinds:
+        if self.clock.running and (self.kinds or self.selected):
             self.loss_scale = float(scale) if scale.is_cpu else scale.clone()
             self.current_step().loss_scale = self.loss_scale
 
@@ -170,7 +195,7 @@ class Session:
     def advance(self) -> None:
         """Leave the step that has ended."""
         self._tell("end")
-        self.kinds, self.loss_scale = frozenset(), None
+        self.kinds, self.selected, self.loss_scale = frozenset(), False, None
         announced, self.clock.announced = self.clock.announced, None
         # A trainer's count can stand still over a skipped step, and rows must stay apart.
         self.clock.advance(max(self.current_step().number + 1, announced or 0))
@@ -186,7 +211,14 @@ class Session:
         self._surveyed = self._surveyed and self._n_optimized == self._count_optimized()
         self.resurvey()
         self.faults.raise_deferred()
-        self.kinds = self._kinds_at(self.current_step().number)
+        number = self.current_step().number
+        self._take_switches(number)
+        self.kinds = self._kinds_at(number)
+        self.selected = (
+            bool(self.models)
+            and number in self._scope[0]
+            and self.output.record.rank in self._scope[1]
+        )
         self._captured |= self.kinds
         self.clock.running = True
         for model in self.models if self.kinds else ():
@@ -196,13 +228,25 @@ class Session:
         self._tell("begin")
         return True
 
+    def _take_switches(self, step: int) -> None:
+        switches, record = self._steering.switches, self.output.record
+        while switches and switches[0].step <= step:
+            switch = switches.popleft()
+            if switch.step < step:
+                late = f"steer was meant for step {switch.step}, and took effect here at {step}"
+                self.faults.warn(f"steer {step}", late)
+            record.earlier_plans.append({"until": step, "plan": record.plan})
+            self.selections, self._shared = switch.selections, switch.shared
+            self.replan()
+            self.output.writer.flush_soon()
+
     def _kinds_at(self, step: int) -> frozenset[str]:
         return frozenset(
             kind for kind, selection in self.planned.items() if step in selection.steps
         )
 
     def _tell(self, moment: str, *args: Any) -> None:
-        for collector in self.collectors if self.kinds else ():
+        for collector in self.collectors if self.kinds or self.selected else ():
             try:
                 getattr(collector, moment)(*args)
             except Exception as error:
@@ -306,5 +350,6 @@ class Session:
                     f"{record.first_step}-{record.last_step}",
                 )
             elif self._names[kind] and kind not in self.output.recorder.kinds:
-                if kind != "activation":
+                # Modules are warned of by name, and an optimizer may have no state.
+                if kind not in ("activation", "optimizer_state"):
                     self.faults.warn(kind, f"the {selection.probe} probe never saw a tensor")

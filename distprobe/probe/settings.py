@@ -2,12 +2,25 @@
 
 import inspect
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distprobe.format.errors import ConfigError, suggest
-from distprobe.format.selection import DEFAULT_PROBES, Selection, check_ranks, parse_selections
+from distprobe.format.msprobe import DEFAULT_BOUNDS, MsprobeConfig, read_config
+from distprobe.format.names import unwrapped
+from distprobe.format.patterns import parse_patterns
+from distprobe.format.ranges import parse_ranges
+from distprobe.format.selection import (
+    DEFAULT_PROBES,
+    Selection,
+    check_ranks,
+    parse_choice,
+    parse_flag,
+    parse_selections,
+)
+from distprobe.probe.flight import FlightOptions
 from distprobe.probe.launch import current_launch
 from distprobe.probe.topology import Declared, parse_declared
 from distprobe.stats import StatsOptions
@@ -16,6 +29,8 @@ from distprobe.stats import StatsOptions
 @dataclass(frozen=True)
 class Settings:
     selections: tuple[Selection, ...]
+    # The four selection keys as they were given for all probes.
+    shared: Mapping[str, Any]
     run_dir: str | None
     start_step: int | None
     stats: StatsOptions
@@ -24,18 +39,11 @@ class Settings:
     list_names: bool
     raise_errors: bool
     declared: Declared
+    tensors_budget: int
+    flight: FlightOptions
+    stop_on_nan: bool
+    msprobe: MsprobeConfig | None
     config: Mapping[str, Any]
-
-
-def _choice(key: str, value: Any, choices: Mapping[Any, Any]) -> Any:
-    for choice, meaning in choices.items():
-        if str(value).lower() == str(choice).lower():
-            return meaning
-    raise ConfigError(f"{key} is {value!r}; it takes {' or '.join(map(str, choices))}")
-
-
-def _flag(key: str, value: Any) -> bool:
-    return bool(_choice(key, value, {"true": True, "false": False}))
 
 
 def _count(key: str, value: Any) -> int:
@@ -53,8 +61,35 @@ def _bounds(value: Any) -> tuple[float, ...]:
         raise ConfigError(f"bounds is {value!r}; it takes ascending numbers: [-1,0,1]") from None
 
 
+def _size(key: str, value: Any) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *([kmgt]?)(i?)b?", str(value).lower())
+    if not found:
+        raise ConfigError(f"{key} is {value!r}; it takes a size such as 500MB or 2GB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def _factor(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 1:
+        raise ConfigError(f"{key} is {value!r}; it takes a number above 1")
+    return float(value)
+
+
+def _for_msprobe(selections: tuple[Selection, ...], config: MsprobeConfig) -> tuple[Selection, ...]:
+    """`selections` with the grads probe that msprobe's config asks for."""
+    names = [f"re:{re.escape(unwrapped(name))}" for name in config.param_list]
+    # msprobe's names are exact, and they read better in messages as they were written.
+    patterns = parse_patterns(names, "param_list")
+    include = tuple(
+        replace(p, text=unwrapped(n)) for p, n in zip(patterns, config.param_list, strict=True)
+    )
+    own = next((s.options for s in selections if s.probe == "grads"), {})
+    options = {**own, "grad_level": config.level}
+    grads = Selection("grads", config.steps, config.ranks, include, (), options)
+    return (grads, *(selection for selection in selections if selection.probe != "grads"))
+
+
 def _parse(
-    probes: Any = DEFAULT_PROBES,
+    probes: Any = None,
     run_dir: Any = None,
     steps: Any = "all",
     ranks: Any = "all",
@@ -68,35 +103,68 @@ def _parse(
     list_names: Any = False,
     msprobe_config: Any = None,
     on_error: Any = "warn",
+    tensors_budget: Any = None,
+    flight: Any = 0,
+    flight_after: Any = 2,
+    flight_spike: Any = 10.0,
+    stop_on_nan: Any = False,
     dp_group: Any = None,
     tp_group: Any = None,
     shard_dims: Any = None,
     first_rank: Any = None,
     config: Any = None,
 ) -> Settings:
-    shared = {"steps": steps, "ranks": ranks, "include": include, "exclude": exclude}
-    selections = parse_selections(DEFAULT_PROBES if probes is None else probes, shared)
+    shared = {"include": include, "exclude": exclude}
+    for key, value in (("steps", steps), ("ranks", ranks)):
+        shared[key] = parse_ranges("all" if value is None else value, key)
+    msprobe = None if msprobe_config is None else read_config(str(msprobe_config))
+    if probes is None:
+        probes = () if msprobe else DEFAULT_PROBES
+    selections = parse_selections(probes, shared)
+    if msprobe:
+        selections = _for_msprobe(selections, msprobe)
+    if any(selection.options.get("grad_level") == "L2" for selection in selections):
+        bounds = msprobe.bounds if msprobe else bounds or DEFAULT_BOUNDS
+    if tensors_budget is None:
+        # msprobe's files are of no use with some left out.
+        tensors_budget = "1000TB" if msprobe else "1GB"
+    recorder = FlightOptions(
+        _count("flight", flight),
+        _count("flight_after", flight_after),
+        _factor("flight_spike", flight_spike),
+    )
+    if recorder.steps and all(selection.probe != "inputs" for selection in selections):
+        selections += parse_selections("inputs", shared)
     launch = current_launch()
     check_ranks(selections, launch.world_size)
     if run_dir is not None and not (isinstance(run_dir, str | os.PathLike) and str(run_dir)):
         raise ConfigError(f"run_dir is {run_dir!r}; it takes the path of a folder")
-    stats = StatsOptions(_flag("histogram", histogram), _count("sketch", sketch), _bounds(bounds))
+    stats = StatsOptions(
+        parse_flag("histogram", histogram), _count("sketch", sketch), _bounds(bounds)
+    )
     resolved = {
         "probe": {selection.probe: selection.as_json() for selection in selections},
         "start_step": start_step,
         "histogram": stats.histogram,
         "sketch": stats.sketch,
         "bounds": list(stats.bounds),
+        "flight": recorder.steps,
+        **({"msprobe_bounds": list(msprobe.bounds)} if msprobe else {}),
     }
     return Settings(
         selections=selections,
+        shared=shared,
         run_dir=None if run_dir is None else os.fspath(run_dir),
         start_step=None if start_step in ("auto", None) else _count("start_step", start_step),
         stats=stats,
-        merge=_choice("merge", merge, {"auto": None, "true": True, "false": False}),
-        list_names=_flag("list_names", list_names),
-        raise_errors=_choice("on_error", on_error, {"warn": False, "raise": True}),
+        merge=parse_choice("merge", merge, {"auto": None, "true": True, "false": False}),
+        list_names=parse_flag("list_names", list_names),
+        raise_errors=parse_choice("on_error", on_error, {"warn": False, "raise": True}),
         declared=parse_declared(dp_group, tp_group, shard_dims, first_rank, launch),
+        tensors_budget=_size("tensors_budget", tensors_budget),
+        flight=recorder,
+        stop_on_nan=parse_flag("stop_on_nan", stop_on_nan),
+        msprobe=msprobe,
         config={**resolved, **(config or {})},
     )
 

@@ -92,7 +92,11 @@ class OptimizerState(Collector):
         states, one_copy = state_of(update.optimizer), is_zero(update.optimizer)
         items = []
         for weight in weights:
-            for slot, state in states.get(weight.held(), {}).items():
+            own = states.get(weight.held(), {})
+            if not own and weight.fsdp and weight.trainable() and weight.held().numel() == 0:
+                # FSDP1 gives an empty shard no gradient, so it never gets any state.
+                own = dict.fromkeys(next(filter(None, states.values()), ()), weight.held())
+            for slot, state in own.items():
                 if slot == "step" or not isinstance(state, Tensor):
                     continue
                 if (placed := weight.place_state(state)) is not None:

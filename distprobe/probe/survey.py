@@ -33,6 +33,8 @@ class Model:
     parameters: tuple[Weight, ...]
     buffers: tuple[Weight, ...]
     aliases: dict[str, str]
+    # Each parameter's name as the job's own wrappers give it.
+    wrapped_names: dict[str, str]
     # FSDP's units, each with the parameters that it gathers.
     units: tuple[tuple[nn.Module, tuple[Weight, ...]], ...]
     topology: Topology
@@ -51,7 +53,9 @@ class Model:
         """The names that `selection` takes. Patterns do not apply to a model's inputs."""
         if selection.target == "input":
             return [self.name]
+        # A reference check is cheap to read however many modules it covers.
         by_default = selection.target == "module" and not selection.include
+        by_default = by_default and selection.probe != "reference"
         names = self.blocks if by_default else self.names(selection.target)
         taken = {name for name in names if selection.takes(name)}
         if selection.include:
@@ -216,6 +220,7 @@ def survey(key: str, outer: nn.Module, stage: Any, declared: Declared, launch: L
         weight.layout = topology.local.whole(topology.size or 1) if known else topology.local
 
     name = key or "model"
+    paths = {module: path for path, module in outer.named_modules(prefix=key)}
     modules: dict[str, nn.Module] = {}
     seen = set()
     for path, module in walked:
@@ -233,6 +238,7 @@ def survey(key: str, outer: nn.Module, stage: Any, declared: Declared, launch: L
         parameters=tuple(parameters),
         buffers=tuple(buffers),
         aliases=aliases,
+        wrapped_names={w.name: _join(paths.get(w.owner, ""), w.attribute) for w in parameters},
         units=tuple(
             (unit, tuple(weight for weight in parameters if id(weight.fsdp) in parts))
             for unit, parts in gathered.items()

@@ -13,9 +13,11 @@ from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import RunFolder
 from distprobe.format.version import footer
+from distprobe.probe.copies import write_tensors
 from distprobe.probe.faults import Faults
+from distprobe.probe.flight import FlightOptions, FlightRecorder
 from distprobe.probe.recorder import Recorder
-from distprobe.probe.rows import to_table
+from distprobe.probe.rows import Finished, finish
 
 # A file is closed after a tenth of the job's age, within these limits, or at this many rows.
 FIRST_INTERVAL, LAST_INTERVAL = 10.0, 60.0
@@ -31,17 +33,19 @@ class Writer:
     """Owns all of a rank's file access once the job runs, so a slow disk delays no step."""
 
     def __init__(
-        self, folder: RunFolder, record: RankRecord, recorder: Recorder, faults: Faults
+        self,
+        folder: RunFolder,
+        record: RankRecord,
+        recorder: Recorder,
+        faults: Faults,
+        flight: FlightOptions,
     ) -> None:
         self._folder = folder
         self._record = record
         self._recorder = recorder
         self._faults = faults
-        self._constants = {
-            "attempt": pa.scalar(record.attempt, pa.int32()),
-            "rank": pa.scalar(record.rank, pa.int32()),
-            "host": pa.scalar(record.host),
-        }
+        self._flight = FlightRecorder(flight) if flight.steps else None
+        self._release_wanted = False
         self._tables: list[pa.Table] = []
         self._n_files = 0
         self._non_finite: set[tuple[str, str]] = set()
@@ -50,18 +54,21 @@ class Writer:
         self._wake = threading.Event()
         self._flush_wanted = False
         self._stopping = False
-        # Other work that must stay off the training thread, done once a second.
-        self.chores: list[Callable[[], None]] = []
+        # Other file access, done on every tick. It returns whether it needs the next one sooner.
+        self.chore: Callable[[], bool] = lambda: False
+        self._tick = _TICK
         self._thread = threading.Thread(target=self._run, name="distprobe-writer", daemon=True)
         self._write_record()
         self._thread.start()
 
     def step_ended(self) -> None:
         self._recorder.seal()
-        if self._recorder.n_rows >= _BUSY_ROWS:
+        if self._flight or self._recorder.n_rows >= _BUSY_ROWS:
             self._wake.set()
 
-    def flush_soon(self) -> None:
+    def flush_soon(self, release: bool = False) -> None:
+        """Write without waiting for the interval. `release`: what the flight recorder holds too."""
+        self._release_wanted |= release
         self._flush_wanted = True
         self._wake.set()
 
@@ -79,7 +86,7 @@ class Writer:
     def _run(self) -> None:
         stopping = False
         while not stopping:
-            self._wake.wait(_TICK)
+            self._wake.wait(self._tick)
             self._wake.clear()
             stopping, wanted, self._flush_wanted = self._stopping, self._flush_wanted, False
             now = time.monotonic()
@@ -89,8 +96,7 @@ class Writer:
                 due, self._alerted = True, now
             if due or sum(map(len, self._tables)) >= FILE_ROWS:
                 self._write_shard()
-            for chore in self.chores:
-                self._attempt("keep up with the run folder", chore)
+            self._attempt("answer distprobe steer", self._do_chore)
             if due:
                 self._flushed = now
                 self._attempt("write the rank's record", self._write_record)
@@ -103,26 +109,49 @@ class Writer:
             return False
         return True
 
+    def _do_chore(self) -> None:
+        self._tick = _TICK / 20 if self.chore() else _TICK
+
     def _collect(self, seal: bool) -> bool:
-        """Take the recorder's rows. Returns whether a tensor is non-finite for the first time."""
-        known = len(self._non_finite)
+        """Take the recorder's rows. Returns whether they show a breakage that is new."""
+        known, alarms = len(self._non_finite), []
+        # A job that dies is a breakage too.
+        release = self._release_wanted or self._record.status in ("failed", "terminated")
+        self._release_wanted = False
 
         def collect() -> None:
-            for batch in self._recorder.take(seal):
+            for batch in self._recorder.take(seal or release):
                 try:
-                    table = to_table(batch, self._constants)
+                    rows = finish(batch, self._record)
                 except Exception as error:
                     self._recorder.drop(len(batch), "they could not be converted")
                     self._faults.report_later("convert rows", error)
                     continue
-                self._tables.append(table)
-                counts = pc.add(table["n_nan"], table["n_inf"])
-                if pc.max(counts).as_py():
-                    bad = table.select(["kind", "name"]).filter(pc.greater(counts, 0))
-                    self._non_finite.update(zip(*bad.to_pydict().values(), strict=True))
+                if self._flight is None:
+                    self._accept([rows])
+                for part in rows.by_step() if self._flight else ():
+                    passed, broke = self._flight.admit(part)  # type: ignore[union-attr]
+                    self._accept(passed)
+                    alarms.append(broke)
 
         self._attempt("fetch rows from the device", collect)
-        return len(self._non_finite) > known
+        if self._flight and release:
+            self._accept(self._flight.release())
+        return any(alarms) or len(self._non_finite) > known
+
+    def _accept(self, finished: list[Finished]) -> None:
+        for table in (rows.table for rows in finished if len(rows.table)):
+            self._tables.append(table)
+            counts = pc.add(table["n_nan"], table["n_inf"])
+            if pc.max(counts).as_py():
+                bad = table.select(["kind", "name"]).filter(pc.greater(counts, 0))
+                self._non_finite.update(zip(*bad.to_pydict().values(), strict=True))
+
+        def write() -> None:
+            self._recorder.budget.written += write_tensors(self._folder, tensors)
+
+        if tensors := [piece for rows in finished for piece in rows.tensors]:
+            self._attempt("write whole tensors", write)
 
     def _write_shard(self) -> None:
         if not self._tables:
