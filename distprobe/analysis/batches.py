@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import duckdb
 import pyarrow as pa
 
 from distprobe.analysis.coverage import Coverage
@@ -47,16 +48,28 @@ def _select_owed(work: Work, batch: Batch) -> str:
     return f"FROM (VALUES {', '.join(rows)}) t(rank, from_step, other_kinds) WHERE rank IS NOT NULL"
 
 
+def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str:
+    """A query for the shard rows of `batch`, which opens only the files that may hold some."""
+    rows = select_shards(folder, (file for file in files if file.holds(*batch)), row_id=True)
+    steps = f"step BETWEEN {batch.first_step} AND {batch.last_step}"
+    return f"FROM ({rows}) WHERE attempt = {batch.attempt} AND {steps}"
+
+
 def _summarise(work: Work, batch: Batch) -> pa.Table:
-    files = [file for file in work.files if file.holds(*batch)]
-    with connect() as connection:
-        connection.execute(
-            f"CREATE VIEW shards AS FROM ({select_shards(work.folder, files, row_id=True)}) WHERE"
-            f" attempt = {batch.attempt} AND step BETWEEN {batch.first_step} AND {batch.last_step};"
-            f"CREATE TABLE owed AS {_select_owed(work, batch)}"
-        )
-        steps = read_sql("choose") + read_sql("summary").replace("{buckets}", _BUCKETS)
-        return fetch(connection, steps)
+    script = (
+        f"CREATE VIEW batch AS {select_batch(work.folder, work.files, batch)};"
+        f"CREATE TABLE owed AS {_select_owed(work, batch)};"
+        + read_sql("choose")
+        + read_sql("summary").replace("{buckets}", _BUCKETS)
+    )
+    try:
+        with connect() as connection:
+            return fetch(connection, script)
+    except duckdb.OutOfMemoryException:
+        # Lists cannot spill, and long sketches or many pipeline stages make more than planned for.
+        if batch.first_step == batch.last_step:
+            raise
+    return pa.concat_tables(_summarise(work, half) for half in batch.halves())
 
 
 def _part(work: Work, batch: Batch) -> Path:

@@ -1,10 +1,22 @@
 -- First half of the merge of some steps: which rows count, and whether they make whole tensors.
--- Reads the view `shards`, whose `row_id` is unique. summary.sql goes on from these tables.
+-- Reads the view `batch`: shard rows with a unique `row_id`. summary.sql goes on from these tables.
+
+-- Joins run as written, hashing their right side. Left to itself, DuckDB takes the filtered files
+-- for the smaller side, and holds every histogram and sketch in memory.
+SET disabled_optimizers = 'join_order, build_side_probe_side';
 
 CREATE MACRO agreed(x) AS CASE WHEN min(x) = max(x) THEN min(x) END;
 CREATE MACRO from_hex16(x) AS ('0x' || x)::UBIGINT;
 CREATE MACRO to_hex16(x) AS printf('%016x', (x % 18446744073709551616)::UBIGINT);
 CREATE MACRO mix(text) AS from_hex16(left(md5(text), 16));
+
+-- A null in a key would drop its row from every join.
+CREATE VIEW shards AS
+SELECT * REPLACE (
+    coalesce(kind, '') AS kind, coalesce(name, '') AS name, coalesce(slot, '') AS slot,
+    coalesce(first_rank, 0) AS first_rank, coalesce(call, 0) AS call, coalesce(shard, 0) AS shard
+)
+FROM batch;
 
 -- One row for each row of the summary.
 CREATE TABLE tensors AS

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,13 @@ import pyarrow.parquet as pq
 from distprobe.analysis.database import select_files
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
-from distprobe.format.schema import SHARDS
+from distprobe.format.schema import SHARDS, STATISTICS
 from distprobe.format.version import RUN_ID_KEY, VERSION_KEY, check_version
 
-_REQUIRED = ("attempt", "rank", "step", "kind", "name", "layout")
+# With one of these missing from one file, a sum would quietly leave that file out.
+_REQUIRED = {"attempt", "rank", "step", "kind", "name", "layout"} | {
+    field.name for field in STATISTICS if pa.types.is_primitive(field.type)
+}
 
 
 class Span(NamedTuple):
@@ -102,6 +106,12 @@ def _spans(table: pa.Table) -> Iterator[Span]:
         yield Span(owner >> 32, owner & 0xFFFFFFFF, int(own.min()), int(own.max()), len(own))
 
 
+@cache
+def _shared(columns: tuple[str, ...]) -> tuple[str, ...]:
+    """One copy of the names for all files, which can be a million."""
+    return columns
+
+
 def _survey(entry: ShardFile, folder: RunFolder) -> ShardFile:
     path = folder.shards / entry.path
     if not entry.size:
@@ -109,8 +119,8 @@ def _survey(entry: ShardFile, folder: RunFolder) -> ShardFile:
     try:
         with path.open("rb") as handle:
             file = pq.ParquetFile(handle)
-            columns = tuple(file.schema_arrow.names)
-            if not check_footer(file, path, folder.run_id) or not set(_REQUIRED) <= set(columns):
+            columns = _shared(tuple(file.schema_arrow.names))
+            if not check_footer(file, path, folder.run_id) or _REQUIRED - set(columns):
                 return replace(entry, problem="is Parquet, but not a distprobe shard")
             table = file.read(["attempt", "rank", "step"], use_threads=False)
             if any(column.null_count for column in table.columns):

@@ -18,7 +18,7 @@ REVISION = 1
 NAME = ".merged.json"
 # A batch is merged at once. The first bound is on rows read, the second on rows made.
 BATCH_ROWS = 10_000_000
-BATCH_ROWS_PER_RANK = 100_000
+BATCH_ROWS_PER_RANK = 50_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Batch(NamedTuple):
     attempt: int
     first_step: int
     last_step: int
+
+    def halves(self) -> tuple["Batch", "Batch"]:
+        middle = (self.first_step + self.last_step) // 2
+        return self._replace(last_step=middle), self._replace(first_step=middle + 1)
 
 
 def make_ledger(files: list[ShardFile], coverage: list[Coverage]) -> Ledger:
@@ -114,9 +118,8 @@ def _cut(batch: Batch, spans: list[Span], share: float) -> Iterator[Batch]:
     if first == last or (small and share >= 1):
         yield Batch(batch.attempt, first, last)
     else:
-        middle = (first + last) // 2
-        yield from _cut(Batch(batch.attempt, first, middle), spans, share * 2)
-        yield from _cut(Batch(batch.attempt, middle + 1, last), spans, share * 2)
+        for half in Batch(batch.attempt, first, last).halves():
+            yield from _cut(half, spans, share * 2)
 
 
 def stale_batches(old: Ledger, new: Ledger, workers: int = 1) -> list[Batch]:

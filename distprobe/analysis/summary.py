@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distprobe.analysis.batches import Work, clear_parts, do_share, summarise
+from distprobe.analysis.batches import Work, clear_parts, do_share, select_batch, summarise
 from distprobe.analysis.coverage import Coverage, Records, measure_coverage, read_records
 from distprobe.analysis.database import connect, fetch, read_sql, select_files
 from distprobe.analysis.inventory import (
@@ -23,7 +23,14 @@ from distprobe.analysis.inventory import (
     select_shards,
     take_inventory,
 )
-from distprobe.analysis.ledger import Ledger, make_ledger, read_ledger, stale_batches, write_ledger
+from distprobe.analysis.ledger import (
+    Batch,
+    Ledger,
+    make_ledger,
+    read_ledger,
+    stale_batches,
+    write_ledger,
+)
 from distprobe.format.atomic import atomic_path
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
@@ -176,13 +183,11 @@ def update_summary(
 
 def saved_tensors(folder: RunFolder, merged: Merged) -> pa.Table | None:
     """What the ranks held at each checkpoint (see saved.sql), or None if no shard says."""
+    summary, tables = select_files([merged.summary], SUMMARY.names[:3], SUMMARY), []
     with connect() as connection:
-        summary = select_files([merged.summary], SUMMARY.names[:3], SUMMARY)
-        saves = connection.execute(
-            f"SELECT DISTINCT attempt, step FROM ({summary}) WHERE kind = 'saved_param'"
-        ).fetchall()
-        files = [f for f in merged.files if any(f.holds(a, step, step) for a, step in saves)]
-        if not files:
-            return None
-        connection.execute(f"CREATE VIEW shards AS {select_shards(folder, files)}")
-        return fetch(connection, read_sql("saved"))
+        saves = f"SELECT DISTINCT attempt, step FROM ({summary}) WHERE kind = 'saved_param'"
+        for attempt, step in sorted(connection.execute(saves).fetchall()):
+            rows = select_batch(folder, merged.files, Batch(attempt, step, step))
+            connection.execute(f"CREATE OR REPLACE VIEW shards AS {rows}")
+            tables.append(fetch(connection, read_sql("saved")))
+    return pa.concat_tables(tables) if any(tables) else None

@@ -24,6 +24,49 @@ SELECT id, n_rows, n, size, spread,
     if(n_rows > 1, 12 * scale_of(least(1e50, 2 * size * n + 1e-50)), 0) AS grid
 FROM tops JOIN sums USING (id);
 
+CREATE TABLE ranks AS
+WITH calls AS (
+    SELECT id, rank, n_bad, numel - n_bad AS n, rms,
+        scale_of(max(rms) OVER (PARTITION BY id, rank)) AS size
+    FROM held SEMI JOIN (FROM tensors WHERE first_call < last_call) USING (id)
+), by_rank AS (
+    SELECT id, rank, sum(n_bad)::BIGINT AS n_bad,
+        sqrt(exact_sum(n * (rms / size) * (rms / size)) / sum(n)) * max(size) AS rms
+    FROM calls GROUP BY id, rank
+    UNION ALL
+    SELECT id, rank, n_bad, rms
+    FROM held SEMI JOIN (FROM tensors WHERE first_call = last_call) USING (id)
+)
+SELECT id, count(*) AS n_ranks, min(rms) AS rank_rms_min, max(rms) AS rank_rms_max,
+    arg_max(rank, (n_bad, coalesce(rms, -1), -rank)) FILTER (n_bad IS NOT NULL) AS worst_rank
+FROM by_rank GROUP BY id;
+
+CREATE TABLE replicas AS
+WITH odd AS (
+    SELECT id, list_sort(list(DISTINCT h.rank)) AS odd_ranks
+    FROM held h JOIN (FROM votes WHERE runner_up IS NOT NULL) v USING (id, call, shard)
+    WHERE runner_up = n OR h.fingerprint IS DISTINCT FROM v.fingerprint OR h.form != v.form
+    GROUP BY id
+)
+SELECT id, odd_ranks IS NULL AS replicas_agree, odd_ranks
+FROM (SELECT DISTINCT id FROM votes) LEFT JOIN odd USING (id);
+
+-- `local` tensors that lack the row of a rank in their pipeline stage, which may have made one.
+CREATE TABLE lacking AS
+WITH stages AS (
+    SELECT rank, min(first_rank) AS first_rank
+    FROM held SEMI JOIN owed USING (rank) JOIN tensors USING (id) GROUP BY rank
+)
+SELECT DISTINCT t.id
+FROM (FROM tensors WHERE layout = 'local') t
+JOIN (FROM owed LEFT JOIN stages USING (rank)) o
+    ON t.step >= o.from_step AND NOT list_contains(o.other_kinds, t.kind)
+    AND coalesce(o.first_rank, t.first_rank) = t.first_rank
+ANTI JOIN (SELECT id, rank FROM held SEMI JOIN owed USING (rank)) h ON h.id = t.id AND h.rank = o.rank;
+
+DROP TABLE held;
+DROP TABLE parts;
+
 CREATE TABLE totals AS
 WITH sums AS (
     SELECT id, agreed(dtype) AS dtype,
@@ -93,46 +136,6 @@ SELECT id, max(n_sketches) AS n_sketches, [
     FOR x IN flatten(list(sums ORDER BY start))[:max(n)]
 ] AS sketch
 FROM blocks GROUP BY id;
-
-CREATE TABLE ranks AS
-WITH calls AS (
-    SELECT id, rank, n_bad, numel - n_bad AS n, rms,
-        scale_of(max(rms) OVER (PARTITION BY id, rank)) AS size
-    FROM held SEMI JOIN (FROM tensors WHERE first_call < last_call) USING (id)
-), by_rank AS (
-    SELECT id, rank, sum(n_bad)::BIGINT AS n_bad,
-        sqrt(exact_sum(n * (rms / size) * (rms / size)) / sum(n)) * max(size) AS rms
-    FROM calls GROUP BY id, rank
-    UNION ALL
-    SELECT id, rank, n_bad, rms
-    FROM held SEMI JOIN (FROM tensors WHERE first_call = last_call) USING (id)
-)
-SELECT id, count(*) AS n_ranks, min(rms) AS rank_rms_min, max(rms) AS rank_rms_max,
-    arg_max(rank, (n_bad, coalesce(rms, -1), -rank)) FILTER (n_bad IS NOT NULL) AS worst_rank
-FROM by_rank GROUP BY id;
-
-CREATE TABLE replicas AS
-WITH odd AS (
-    SELECT id, list_sort(list(DISTINCT h.rank)) AS odd_ranks
-    FROM held h JOIN (FROM votes WHERE runner_up IS NOT NULL) v USING (id, call, shard)
-    WHERE runner_up = n OR h.fingerprint IS DISTINCT FROM v.fingerprint OR h.form != v.form
-    GROUP BY id
-)
-SELECT id, odd_ranks IS NULL AS replicas_agree, odd_ranks
-FROM (SELECT DISTINCT id FROM votes) LEFT JOIN odd USING (id);
-
--- `local` tensors that lack the row of a rank in their pipeline stage, which may have made one.
-CREATE TABLE lacking AS
-WITH stages AS (
-    SELECT rank, min(first_rank) AS first_rank
-    FROM held SEMI JOIN owed USING (rank) JOIN tensors USING (id) GROUP BY rank
-)
-SELECT DISTINCT t.id
-FROM (FROM tensors WHERE layout = 'local') t
-JOIN (FROM owed LEFT JOIN stages USING (rank)) o
-    ON t.step >= o.from_step AND NOT list_contains(o.other_kinds, t.kind)
-    AND coalesce(o.first_rank, t.first_rank) = t.first_rank
-ANTI JOIN held h ON h.id = t.id AND h.rank = o.rank;
 
 WITH judged AS (
     SELECT id, layout IS NOT NULL AND fits AS sound, sound AND n_parts > 0 AS known,

@@ -1,5 +1,7 @@
 -- The views that derive from `shards` and `summary`.
 
+SET TimeZone = 'UTC';
+
 -- A restarted job may repeat steps. Readers take each step from the last attempt that reached it.
 CREATE VIEW latest_attempts AS SELECT step, max(attempt) AS attempt FROM summary GROUP BY step;
 CREATE VIEW latest AS FROM summary SEMI JOIN latest_attempts USING (step, attempt);

@@ -73,7 +73,9 @@ def test_a_run_with_no_rows_yet_has_empty_tables(tmp_path):
 
 def test_files_may_have_more_or_fewer_nullable_columns(tmp_path):
     folder = write_run(tmp_path, [row([1.0], lr=0.1)])
-    older = pa.schema(field for field in SHARDS if field.name not in ("lr", "sketch", "bounds"))
+    older = pa.schema(
+        field for field in SHARDS if field.name not in ("lr", "sketch", "bounds", "slot", "call")
+    )
     write_shards(folder, [row([2.0], rank=1)], older)
     write_shards(folder, [row([3.0], rank=2, novel=7)], SHARDS.append(pa.field("novel", pa.int8())))
     run = open_run(tmp_path)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import duckdb
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -80,6 +81,18 @@ def test_small_batches_give_the_same_summary(tmp_path, expected, monkeypatch, me
     folder = write_run(tmp_path, steps(0, 1, 2, 3))
     update_summary(folder)
     assert merged_batches == [(0, 1, 2), (2, 3, 2)]
+    assert read(folder) == expected
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(tmp_path, expected, monkeypatch):
+    def short_of_memory(connection, script, fetch=batches.fetch):
+        if "BETWEEN 0 AND 3" in script:
+            raise duckdb.OutOfMemoryException
+        return fetch(connection, script)
+
+    monkeypatch.setattr(batches, "fetch", short_of_memory)
+    folder = write_run(tmp_path, steps(0, 1, 2, 3))
+    update_summary(folder)
     assert read(folder) == expected
 
 

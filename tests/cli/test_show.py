@@ -63,7 +63,7 @@ def test_trends_keep_spikes_and_nans_and_use_the_latest_attempt(show):
     assert line(text, "flat").split()[1:] == ["1", "1", "1", "▁" * 16, "incomplete"]
     assert line(text, "spike").split()[-2] == "▁" * 7 + "█" + "▁" * 8
     assert line(text, "broken").endswith("!!!!!  NaN@30")
-    assert line(text, "encoder.[bold]").split()[-2].endswith("▇█")
+    assert line(text, "encoder.[bold]").split()[-2].endswith("▇██")
     assert "latest attempt: 0 for 0-9, 1 for 10-39" in text
 
 
