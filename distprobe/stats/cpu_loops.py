@@ -11,11 +11,22 @@ from llvmlite import ir
 from numba import float64, int64
 
 from distprobe.stats import hashes
-from distprobe.stats.cpu_plan import BFLOAT16, FLOAT16, INT16, INT32, SIGNED, UNSIGNED
+from distprobe.stats.cpu_plan import (
+    BFLOAT16,
+    FLOAT16,
+    INT16,
+    INT32,
+    ITEMSIZE,
+    SIGNED,
+    TABLE,
+    UNSIGNED,
+)
 from distprobe.stats.hashes import LANES
 from distprobe.stats.simd import F32, F64, I8, I16, I32, I64, Code, Value, Variable, emitted
 
-BINS_PER_PASS = 4
+TREE_DEPTH = 4
+TREE = LANES << TREE_DEPTH  # words that `count_exponents` takes at a time
+GROUPS = 240  # in a block: whole trees, and few enough to count in a byte
 
 
 class Format(NamedTuple):
@@ -52,23 +63,31 @@ def _total(counter: Variable) -> Value:
     return counter.value.fold().cast("zext", I64)
 
 
-@emitted(float64)
+@emitted(float64, inline=True)
 def value_of(code: Code, block: Value, word: Value) -> tuple[Value]:
     return (_exact(word.cast("trunc", block.pointee)),)
 
 
-@emitted()
-def fetch(code: Code, block: Value, keys: Value, *arguments: Value) -> None:
-    """Copy a run of consecutive global indices into the block, from group `slot` on.
+@emitted(inline=True)
+def number(code: Code, keys: Value, upcoming: Value, *arguments: Value) -> None:
+    """From `slot` on, note each of a run's groups, and an address to prefetch during its turn."""
+    slot, index, count, ahead, itemsize = arguments
+    with code.loop(((index & (LANES - 1)) + count + LANES - 1) >> 4, 8) as at:
+        groups = code.constant(I64, list(range(8)), 8) + at
+        keys.store(slot + at, groups + (index >> 4))
+        upcoming.store(slot + at, groups * (itemsize * LANES) + ahead)
 
-    The tensor's memory stops at `end`. One-byte elements are looked up in `table`.
+
+@emitted(inline=True)
+def fetch(code: Code, block: Value, *arguments: Value) -> None:
+    """Copy a run into the groups from place `start` on, after `lead` places of padding.
+
+    The tensor's memory stops at `end`.
     """
-    slot, index, count, address, stride, itemsize, end, table = arguments
-    lead, padding = index & (LANES - 1), code.constant(block.pointee, 0, LANES)
-    with code.loop((lead + count + LANES - 1) >> 4, 8) as at:
-        keys.store(slot + at, code.constant(I64, list(range(8)), 8) + ((index >> 4) + at))
-    block.store(slot * LANES, padding)
-    place = slot * LANES + lead
+    start, lead, count, address, stride, end, setup = arguments
+    itemsize, padding = setup.load(ITEMSIZE), code.constant(block.pointee, 0, LANES)
+    block.store(start, padding)
+    place = start + lead
     for element in (I8, I16, I32) if block.pointee == I32 else (I32, I64):
         size, source = element.width // 8, address.pointer(element)
         with code.when(itemsize.equals(size)):
@@ -82,7 +101,7 @@ def fetch(code: Code, block: Value, keys: Value, *arguments: Value) -> None:
             with code.loop(count - done) as at:
                 word = source.load((done + at) * stride)
                 if size == 1:
-                    word = table.load(word.cast("zext", I64)).cast("trunc", I32)
+                    word = setup.load(word.cast("zext", I64) + TABLE).cast("trunc", I32)
                 block.store(place + done + at, word.cast("zext", block.pointee))
     block.store(place + count, padding)
 
@@ -126,13 +145,15 @@ def unscale(code: Code, block: Value, size: Value, inverse: Value) -> None:
 
 
 @emitted(int64)
-def fingerprint(code: Code, block: Value, size: Value, keys: Value, ahead: Value) -> tuple[Value]:
+def fingerprint(
+    code: Code, block: Value, size: Value, keys: Value, upcoming: Value
+) -> tuple[Value]:
     """Turn the group numbers in `keys` into keys, and sum the block's terms."""
     with code.loop(size >> 4, 8) as at:
         keys.store(at, _mix64((keys.load(at, 8) + 1) * hashes.signed(hashes.GOLDEN)) | 1)
     total = code.variable(I64, 0, LANES)
     with code.loop(size, LANES) as at:
-        (ahead + at * 2).prefetch()
+        upcoming.load(at >> 5).prefetch()  # half of the next block; `sums` asks for the rest
         words = block.load(at, LANES)
         if block.pointee == I32:
             words = (words ^ words >> 16) * hashes.MIX_32
@@ -155,37 +176,29 @@ def count_above(code: Code, block: Value, size: Value, edge: Value) -> tuple[Val
     return (_total(above),)
 
 
-@emitted(*[int64] * 6)
-def scan(code: Code, block: Value, size: Value, exponents: Value) -> tuple[Value, ...]:
-    """Count zeros and negatives, note exponents, and find the extreme words of each sign.
-
-    Those are the greatest and the least positive one, and the magnitudes of the greatest and the
-    least negative one. Each is meaningless if the block has no value of that sign.
-    """
+@emitted(int64, int64, int64, int64)
+def scan(code: Code, block: Value, size: Value) -> tuple[Value, ...]:
+    """The numbers of zeros and of negative values, and the greatest magnitude of each sign or 0."""
     form = _format(block)
-    zeros, negatives, high, far, near = (code.variable(form.word, 0, LANES) for _ in range(5))
-    low = code.variable(form.word, -1, LANES)
+    zeros, negatives, high = (code.variable(form.word, 0, LANES) for _ in range(3))
+    low = code.variable(form.word, form.sign, LANES)
     with code.loop(size, LANES) as at:
         words = block.load(at, LANES)
-        high.value, low.value = words.max(high.value), (words - 1).unsigned_min(low.value)
-        far.value, near.value = words.unsigned_max(far.value), words.min(near.value)
+        high.value, low.value = words.max(high.value), words.unsigned_max(low.value)
         zeros.count((words & form.magnitude).equals(0))
         negatives.count(words.above(form.sign))
-        exponents.store(
-            at, ((words & form.magnitude) >> form.fraction).cast("trunc", exponents.pointee)
-        )
-    exponents.store(size, code.constant(exponents.pointee, 0, 64))
-    extremes = (
-        high.value.fold(Value.max),
-        low.value.fold(Value.unsigned_min) + 1,
-        far.value.fold(Value.unsigned_max).unsigned_max(code.constant(form.word, form.sign)),
-        near.value.fold(Value.min),
-    )
-    return (
-        _total(zeros),
-        _total(negatives),
-        *((e & form.magnitude).cast("zext", I64) for e in extremes),
-    )
+    extremes = high.value.fold(Value.max), low.value.fold(Value.unsigned_max) & form.magnitude
+    return _total(zeros), _total(negatives), *(word.cast("zext", I64) for word in extremes)
+
+
+@emitted(float64)
+def least_magnitude(code: Code, block: Value, size: Value) -> tuple[Value]:
+    """Of the values that are not zero."""
+    form = _format(block)
+    least = code.variable(form.word, -1, LANES)
+    with code.loop(size, LANES) as at:
+        least.value = ((block.load(at, LANES) & form.magnitude) - 1).unsigned_min(least.value)
+    return (_exact(least.value.fold(Value.unsigned_min) + 1),)
 
 
 @emitted(int64, int64)
@@ -208,13 +221,13 @@ def sums(code: Code, block: Value, size: Value, *arguments: Value) -> tuple[Valu
 
     Rows keep every store aligned with the next load from it, which a rotated sketch would not.
     """
-    keys, rows, buckets, shrink, tiny, ahead = arguments
+    keys, upcoming, rows, buckets, shrink, tiny = arguments
     total, magnitude, squares = (code.variable(F64, 0.0, LANES // 2) for _ in range(3))
     to_sign = code.constant(I64, [63 - hashes.SIGN_BIT - lane for lane in range(LANES)], LANES)
 
     def add_block(exact: bool) -> None:
         with code.loop(size, LANES) as at:
-            (ahead + at * 2).prefetch()
+            upcoming.load((size + at) >> 5).prefetch()
             words = block.load(at, LANES)
             if block.pointee == I64:
                 x = words.view(F64) * shrink
@@ -252,24 +265,42 @@ def spread(code: Code, block: Value, size: Value, shrink: Value, mean: Value) ->
     return (squares.value.fold(),)
 
 
-@emitted(*[int64] * (BINS_PER_PASS + 1))
-def count_exponents(code: Code, exponents: Value, size: Value, top: Value) -> tuple[Value, ...]:
-    """The next lower exponent that occurs, and the counts of `top` and the few just under it.
+@emitted()
+def count_exponents(code: Code, block: Value, size: Value, top: Value, counts: Value) -> None:
+    """Set `counts[d]` to the number of words with exponent field `top - d`, for each bit of a word.
 
-    A block holds few exponents, so comparing 64 at once beats adding to a bin for each element.
+    Each word becomes a single bit, and a tree of carry-save adders counts all the bit positions
+    at once. That is several times faster than adding to a bin for each element.
     """
-    element = exponents.pointee
-    lanes, first = 512 // element.width, top.cast("trunc", element)
-    last = (top - (BINS_PER_PASS - 1)).max(top.like(1)).cast("trunc", element)
-    counts = [code.variable(element, 0, lanes) for _ in range(BINS_PER_PASS)]
-    under = code.variable(element, 0, lanes)
-    with code.loop(size, lanes) as at:
-        found = exponents.load(at, lanes)
-        for down, count in enumerate(counts):
-            count.count(found.equals(first - down))
-        under.value = (found - last).unsigned_max(under.value)  # lower ones wrap to the top
-    following = (under.value.fold(Value.unsigned_max) + last).cast("zext", I64)
-    return following, *(c.value.cast("zext", I16).fold().cast("zext", I64) for c in counts)
+    form = _format(block)
+    width, ceiling = form.word.width, (((top + 1) << form.fraction) - 1).cast("trunc", form.word)
+    places = [code.variable(form.word, 0, LANES) for _ in range(TREE_DEPTH)]  # ones, twos, ...
+    tallies = [code.variable(form.word, 0, LANES) for _ in range(8)]  # a byte for each position
+
+    def carry(at: Value, level: int) -> Value:
+        if level < 0:
+            magnitude = block.load(at, LANES) & form.magnitude
+            down = (magnitude.like(ceiling) - magnitude) >> form.fraction
+            return down.like(width).above(down).choose(down.like(1) << down, 0)
+        a, b, c = carry(at, level - 1), carry(at + (LANES << level), level - 1), places[level].value
+        places[level].value = a ^ b ^ c
+        return a & b | (a ^ b) & c
+
+    def tally(bits: Value, times: int) -> None:
+        for bit, counter in enumerate(tallies):
+            counter.value = counter.value * times + (bits >> bit & (2**width - 1) // 255)
+
+    with code.loop((size.like(0) - size) & (TREE - 1), LANES) as at:
+        block.store(size + at, code.constant(form.word, 0, LANES))
+    with code.loop(size, TREE) as at:
+        tally(carry(at, TREE_DEPTH - 1), 1)
+    for place in reversed(places):
+        tally(place.value, 2)
+    for bit, counter in enumerate(tallies):
+        for odd in (0, 8):
+            pairs = (counter.value >> odd & (2**width - 1) // 257).fold()
+            for pair in range(0, width, 16):
+                counts.store(pair + odd + bit, (pairs >> pair & 0xFFFF).cast("zext", I64))
 
 
 @emitted()
@@ -280,7 +311,11 @@ def add_rows(code: Code, rows: Value, buckets: Value) -> None:
         rows.store(place, rows.load(place, LANES) + rows.load(row * LANES, LANES))
 
 
-@emitted(int64)
-def highest_bit(code: Code, number: Value) -> tuple[Value]:
-    """floor(log2(number)), for a positive integer under 2**53."""
-    return ((number.cast("sitofp", F64).view(I64) >> 52) - 1023,)
+@emitted()
+def count_subnormals(code: Code, block: Value, size: Value, bins: Value) -> None:
+    form = _format(block)
+    with code.loop(size) as at:
+        magnitude = block.load(at) & form.magnitude
+        with code.when((magnitude > 0) & (magnitude < 1 << form.fraction)):
+            highest_bit = (magnitude.cast("sitofp", F64).view(I64) >> 52) - 1023
+            bins.store(highest_bit, bins.load(highest_bit) + 1.0)

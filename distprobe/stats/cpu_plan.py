@@ -8,7 +8,7 @@ import torch
 
 from distprobe.stats import pieces, record
 from distprobe.stats.options import StatsOptions
-from distprobe.stats.pieces import Axis, Region
+from distprobe.stats.pieces import Axis, Box, Region
 
 # What must be done to an element's bits to make them a float's.
 AS_IS, BFLOAT16, FLOAT16, INT16, INT32, SIGNED, UNSIGNED = range(7)
@@ -26,6 +26,7 @@ ITEMSIZE, WIDEN, HISTOGRAM, BUCKETS, N_BOUNDS, TABLE = range(6)
 BOUNDS = TABLE + 256
 # A plan has these, then each box's numel, offset, index, and axes from the last to the first.
 REACH, N_AXES, BOXES = range(3)
+TILE = 64
 
 
 @functools.lru_cache(maxsize=256)
@@ -39,11 +40,27 @@ def setup(dtype: torch.dtype, options: StatsOptions) -> np.ndarray:
 
 
 def plan(shape: tuple[int, ...], strides: tuple[int, ...], region: Region | None) -> np.ndarray:
-    boxes = pieces.boxes(shape, strides, region)
-    n_axes = max((len(box.axes) for box in boxes), default=1)
+    boxes = [tile for box in pieces.boxes(shape, strides, region) for tile in _tiles(box)]
+    n_axes = max([2, *(len(box.axes) for box in boxes)])
     numbers = [pieces.reach_of(shape, strides), n_axes]
     for offset, index, axes in boxes:
         numbers += [math.prod(axis.size for axis in axes), offset, index]
         for axis in (*reversed(axes), *[Axis(1, 0, 0)] * (n_axes - len(axes))):
             numbers += axis
     return np.array(numbers, np.int64)
+
+
+def _tiles(box: Box) -> list[Box]:
+    """A transposed box in strips, so that each cache line is used up before it is evicted."""
+    *outer, (size, stride, _) = box.axes
+    if size <= TILE or all(axis.stride >= stride for axis in outer):
+        return [box]
+    outer.sort(key=lambda axis: -axis.stride)
+    strips, rest = divmod(size, TILE)
+    tiled = (Axis(strips, TILE * stride, TILE), *outer, Axis(TILE, stride, 1))
+    edge = Box(
+        box.offset + (size - rest) * stride,
+        box.index + size - rest,
+        (*outer, Axis(rest, stride, 1)),
+    )
+    return [box._replace(axes=tiled), edge][: 2 if rest else 1]

@@ -67,6 +67,8 @@ def readable(tensor: Tensor) -> Tensor:
         )
     if tensor.is_meta:
         raise InputError("a tensor on the meta device has no values; materialize it first")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise InputError("a lazy module's tensor has no values until its first forward; run one")
     tensor = tensor.detach()
     if tensor.is_nested:
         return readable(torch.cat([part.reshape(-1) for part in tensor.unbind()]))
@@ -92,7 +94,14 @@ def readable(tensor: Tensor) -> Tensor:
 def check_storage(tensor: Tensor, reach: int) -> None:
     """FSDP frees the memory of live tensors, and reading it would crash the process."""
     needed = (tensor.storage_offset() + reach) * tensor.element_size()
-    if reach and (tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr()):
+    try:
+        freed = reach and (tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr())
+    except RuntimeError:
+        raise InputError(
+            "this tensor has no memory of its own, as inside torch.func.vmap or grad; "
+            "measure what the transform returns"
+        ) from None
+    if freed:
         raise InputError(
             f"the memory of this tensor of shape {list(tensor.shape)} has been freed, as FSDP "
             "does between uses; read it while it is gathered"
@@ -173,10 +182,9 @@ def _joined(axes: list[Axis]) -> tuple[Axis, ...]:
 
 def inverse(scale: float | Tensor, device: torch.device) -> Tensor:
     """1 / scale as GradScaler rounds it, with no wait for the device that holds it."""
-    if not isinstance(scale, Tensor):
-        scale = torch.full((), scale, dtype=torch.float64, device=device)
-    scale = scale.detach().reshape(())
-    return scale.to(device, non_blocking=device.type == "cuda").double().reciprocal().float()
+    if not isinstance(scale, Tensor) or scale.is_cpu:
+        scale = torch.full((), float(scale), dtype=torch.float64, device=device)
+    return scale.detach().reshape(()).to(device).double().reciprocal().float()
 
 
 @functools.lru_cache(maxsize=16)

@@ -118,8 +118,8 @@ class Value:
         return Value(self.code, self.code.builder.inttoptr(self.raw, pointee.as_pointer()), pointee)
 
     def prefetch(self) -> None:
-        """Start to fetch this address into the second-level cache. It need not be valid."""
-        arguments = [self.pointer(I8).raw, I32(0), I32(2), I32(1)]
+        """Start to fetch this address into the cache. It need not be valid."""
+        arguments = [self.pointer(I8).raw, I32(0), I32(3), I32(1)]
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         builder = self.code.builder
         builder.call(
@@ -177,7 +177,7 @@ class Code:
         return self.builder.if_else(condition.raw)
 
 
-def emitted(*results: types.Type) -> Callable[[Callable[..., Any]], Any]:
+def emitted(*results: types.Type, inline: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Make `function(code, *values)` callable from Numba, returning a tuple of `results`."""
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -191,7 +191,7 @@ def emitted(*results: types.Type) -> Callable[[Callable[..., Any]], Any]:
                 builder.module, kind, builder.module.get_unique_name(function.__name__)
             )
             own.linkage = "internal"
-            own.attributes.add("noinline")
+            own.attributes.add("alwaysinline" if inline else "noinline")
             own.attributes.add("optsize")
             code = Code(ir.IRBuilder(own.append_basic_block()))
             values = [

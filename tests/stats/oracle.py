@@ -83,6 +83,7 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+@np.errstate(all="ignore")
 def assert_true(stats, tensor, indices=None, bounds=(), hashes=True):
     """`stats` describes `tensor`, whose elements have these global indices."""
     tensor = tensor.detach().cpu()
@@ -126,8 +127,7 @@ def assert_true(stats, tensor, indices=None, bounds=(), hashes=True):
     buckets = sketch((x / unit).tolist(), indices, len(stats.sketch)) if stats.sketch else []
     for found, terms in zip(stats.sketch or [], buckets, strict=True):
         slack = sum(map(abs, terms)) * 1e-13 * unit + 2e-45
-        with np.errstate(over="ignore"):
-            expected = float(np.float32(math.fsum(terms) * unit))
+        expected = float(np.float32(math.fsum(terms) * unit))
         assert found == pytest.approx(expected, rel=2e-7, abs=slack) or slack > 1e38
 
 
@@ -136,10 +136,83 @@ def assert_same(found, expected, sketch_slack=1e-6):
     found, expected = dataclasses.asdict(found), dataclasses.asdict(expected)
     size = expected["abs_mean"] or 0
     for name in ("mean", "abs_mean", "std", "rms", "l2"):
-        assert found.pop(name) == pytest.approx(expected.pop(name), rel=1e-9, abs=size * 1e-13), (
-            name
-        )
+        one, other = found.pop(name), expected.pop(name)
+        assert one == other or one == pytest.approx(other, rel=1e-9, abs=size * 1e-13), name
     one, other = found.pop("sketch") or [], expected.pop("sketch") or []
     assert found == expected
     largest = max((abs(value) for value in other if math.isfinite(value)), default=0)
     assert one == pytest.approx(other, abs=largest * sketch_slack)
+
+
+def moved(tensor, device):
+    """On the device, with the same strides."""
+    if device == "cpu" or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return tensor.to(device)
+    storage = tensor.untyped_storage().to(device=torch.device(device))
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, *geometry)
+
+
+def shard(whole, spans):
+    """The elements in these (start, length) runs of each dimension, and their flat indices."""
+    indices = torch.arange(whole.numel()).view(whole.shape)
+    for dim, runs in enumerate(spans):
+        held = torch.tensor([i for start, n in runs for i in range(start, start + n)]).long()
+        whole, indices = whole.index_select(dim, held), indices.index_select(dim, held)
+    return whole, indices
+
+
+def hard_values():
+    """Named tensors on which a careless kernel goes wrong."""
+    x = normal(4500)
+    spoiled = x.clone()
+    spoiled[::7], spoiled[1::7], spoiled[2::7] = math.nan, math.inf, -math.inf
+    zeros = torch.tensor([0.0, -0.0]).repeat(20)
+    return {
+        "near the largest float32": x.clamp(-3.4, 3.4) * 1e38,
+        "near the smallest normal": x * 1e-38,
+        "subnormal": x * 1e-43,
+        "subnormal float16": (x * 1e-6).half(),
+        "subnormal bfloat16": (x * 1e-39).bfloat16(),
+        "mean 1e4 times the spread": x + 1e4,
+        "mean 1e7 times the spread": x - 1e7,
+        "large mean and NaNs": spoiled + 1e6,
+        "outlier first": torch.cat([torch.tensor([1e30]), x]),
+        "mean that cancels": torch.cat([x, -x, torch.tensor([1e-6])]),
+        "constant": torch.full((4097,), 0.1),
+        "zeros of both signs": zeros,
+        "positive": x.abs() + 1,
+        "negative": -x.abs() - 1,
+        "positive and zeros": torch.cat([x.abs(), zeros]),
+        "negative and zeros": torch.cat([-x.abs(), zeros]),
+        "many non-finite": spoiled,
+        "only NaN": torch.full((40,), math.nan),
+        "only infinite": torch.tensor([math.inf, -math.inf]),
+        "finite after a block of NaN": torch.cat([torch.full((4000,), math.nan), x[:9] + 5]),
+        "int64 extremes": torch.tensor([2**63 - 1, -(2**63), 2**53 + 1, 0, -1]),
+        "float64 near 1e300": x.double() * 1e300,
+        "float64 near its largest": x.double().clamp(-1.7, 1.7) * 1e308,
+        "float64 near 1e-300": x.double() * 1e-300,
+        "float64 subnormal": x.double() * 1e-315,
+        "float64 that grows": x.double() * torch.logspace(-300, 300, len(x), dtype=torch.float64),
+        "float64 with a large mean": x.double() + 1e6,
+    }
+
+
+def layouts(x):
+    """Named views of 4,800 elements."""
+    return {
+        "scalar": x[5],
+        "empty": x[:0].view(3, 0),
+        "offset": x[3:],
+        "every third": x[::3],
+        "columns": x.view(120, 40)[:, 3:22],
+        "one column": x.view(120, 40)[:, 7:8],
+        "transposed": x.view(150, 32).T,
+        "heads": x.view(2, 10, 6, 40).transpose(1, 2),
+        "channels last": x.view(2, 10, 8, 30).permute(0, 3, 1, 2),
+        "six shuffled dimensions": x.view(2, 3, 4, 5, 8, 5).permute(5, 3, 1, 4, 2, 0),
+        "expanded rows": x[:70].expand(9, 70),
+        "expanded scalar": x[1].expand(5, 300),
+        "overlapping": x[:100].unfold(0, 20, 3),
+    }
