@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from distprobe.format.errors import NonFiniteError as NonFiniteError
     from distprobe.probe.attach import Probe as Probe
     from distprobe.probe.attach import attach as attach
+    from distprobe.probe.hf_callback import TrainerCallback as TrainerCallback
+    from distprobe.probe.lightning_callback import LightningCallback as LightningCallback
     from distprobe.reference import register_reference as register_reference
     from distprobe.stats import TensorStats as TensorStats
     from distprobe.stats import tensor_stats as tensor_stats
@@ -45,9 +47,13 @@ _HOMES = {
     "tensor_stats": "stats",
 }
 __all__ = sorted(_HOMES)
+# These import their trainer, which may not be installed, so `import *` leaves them out.
+_HOMES |= {"LightningCallback": "probe.lightning_callback", "TrainerCallback": "probe.hf_callback"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return importlib.import_module("distprobe.reference")
     if name not in _HOMES:
         raise AttributeError(f"module 'distprobe' has no attribute {name!r}")
     return getattr(importlib.import_module(f"distprobe.{_HOMES[name]}"), name)

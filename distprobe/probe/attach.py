@@ -27,6 +27,7 @@ from distprobe.probe.session import Session
 from distprobe.probe.settings import Settings, parse_settings
 from distprobe.probe.state import saved_items
 from distprobe.probe.survey import survey
+from distprobe.probe.trainers import TrainerLink
 
 
 class Probe:
@@ -41,7 +42,7 @@ class Probe:
         self._closed = False
         self._started: Session | None = None
         self._discovers = models is None
-        self._discovery = Discovery(self._session) if models is None else None
+        self._discovery = Discovery(self._session, self.checkpoint) if models is None else None
         # The names logged before the update of the latest step that had any.
         self._logged_early: tuple[object, set[str]] = (None, set())
         atexit.register(self._close_at_exit)
@@ -225,3 +226,14 @@ def attach(
         if settings.list_names:
             list_names(settings.selections, seen, launch.rank)
     return Probe(settings, models, optimizers)
+
+
+def attach_to_trainer(
+    model: nn.Module, optimizer: Any, keys: Mapping[str, Any]
+) -> tuple[Probe, TrainerLink]:
+    """`attach` for a trainer's callback, which has the loss logged as a script does."""
+    probe = attach(model, optimizer, **keys)
+    session = probe._session()
+    session.logs_losses = True
+    session.replan()
+    return probe, TrainerLink(session, probe.checkpoint)

@@ -20,6 +20,7 @@ from distprobe.probe.plan import list_names, match_patterns, require_matches
 from distprobe.probe.session import Session
 from distprobe.probe.surroundings import Surroundings, has_weights, look_around
 from distprobe.probe.survey import module_type, survey, unwrap
+from distprobe.probe.trainers import TrainerLink, follow, trainer_classes
 
 _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 
@@ -27,7 +28,9 @@ _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks
 class Discovery:
     """Watches every module call from the time that an optimizer exists until a step has ended."""
 
-    def __init__(self, start: Callable[[], Session]) -> None:
+    def __init__(self, start: Callable[[], Session], checkpoint: Callable[[Any], None]) -> None:
+        self._checkpoint = checkpoint
+        self._followed: list[Callable[[], None]] = []
         self._start = start
         self._session: Session | None = None
         self._optimizers = Optimizers()
@@ -63,6 +66,8 @@ class Discovery:
     def close(self) -> None:
         Optimizer.add_param_group = self._add_group  # type: ignore[method-assign]
         self._stop_watching()
+        while self._followed:
+            self._followed.pop()()
 
     def _optimizer_built(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
@@ -108,11 +113,11 @@ class Discovery:
         try:
             self._take_on(session, called)
         except Exception as error:
-            self._known.update(called.modules() if called else ())
+            self._known.update(() if called is None else called.modules())
             session.faults.report("hook a model", error)
 
     def _take_on(self, session: Session, called: nn.Module | None) -> None:
-        around = look_around()
+        around = look_around(trainer_classes())
         for optimizer in self._optimizers:
             session.optimizers.add(innermost(optimizer))
         roots = around.roots()
@@ -139,7 +144,9 @@ class Discovery:
                 key = "" if alone else self._key(root, around)
                 self._keys.add(key)
                 session.add_models({key: root}, around)
-        self._known.update(called.modules() if called else ())
+                link = TrainerLink(session, self._checkpoint)
+                self._followed += filter(None, (follow(t, root, link) for t in around.others))
+        self._known.update(() if called is None else called.modules())
         if first and self._keys:
             self._check_patterns(session, around, alone=len(trained) < 2)
 

@@ -184,7 +184,9 @@ class Gradients(Collector):
     def before_update(self, update: Update) -> None:
         session = self.session
         self._updated.add(id(update.optimizer))
-        if held := self._unclipped.pop(id(update.optimizer), None):
+        # Before an optimizer's first step reveals it, its parameters are held as being in none.
+        key = id(update.optimizer) if id(update.optimizer) in self._unclipped else id(None)
+        if held := self._unclipped.pop(key, None):
             session.release("unclipped_grad", held)
         session.record("grad", self._items(update, "grad", update.scale))
 

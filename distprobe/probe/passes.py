@@ -147,10 +147,17 @@ class Passes(Collector):
     def _exit(self, index: int, call: Call, found: Callable[[], Found]) -> None:
         session = self.session
         if not torch_private.in_backward() and self._running.pop(index, False) and session.kinds:
-            model = session.models[index]
-            name = "loss" if len(session.trained) < 2 else f"{model.name}.loss"
-            for _, loss in readable(found()) if index in session.trained else ():
-                session.record("logged", [Item(name, plain(loss), model.topology.local)])
+            for _, loss in readable(found()) if session.logs_losses else ():
+                if index in session.trained:
+                    self.log_loss(loss, index if len(session.trained) > 1 else None)
+
+    def log_loss(self, loss: Tensor, index: int | None = None) -> None:
+        """Log a loss that the job did not ask for, so on captured steps only."""
+        session = self.session
+        if session.kinds:
+            model = session.models[index or 0]
+            name = "loss" if index is None else f"{model.name}.loss"
+            session.record("logged", [Item(name, plain(loss), model.topology.local)])
 
     def close(self) -> None:
         self._hooks.renew({})

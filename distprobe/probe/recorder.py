@@ -101,12 +101,20 @@ class Recorder:
                 )
                 self._batches.append(Batch(entries, self._meter.take(), unlisted))
 
-    def take(self, seal: bool) -> list[Batch]:
-        """The sealed batches. With `seal`, the rows of the step under way as well."""
+    def take(self, seal: bool, patience: float) -> list[Batch]:
+        """The batches that reach the host within `patience` seconds, so a hung device hangs no
+        more than its own. With `seal`, the rows of the step under way as well."""
+        if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
+            self.seal()
+        deadline, count = time.monotonic() + patience, 0
+        for batch in list(self._batches):
+            while not (ready := batch.readings.ready()) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            if not ready:
+                break
+            count += 1
         with self._lock:
-            if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
-                self.seal()
-            batches, self._batches = self._batches, []
+            batches, self._batches = self._batches[:count], self._batches[count:]
             self._n_rows -= sum(map(len, batches))
             return batches
 

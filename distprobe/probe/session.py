@@ -17,6 +17,7 @@ from distprobe.probe.output import Output
 from distprobe.probe.passes import Passes
 from distprobe.probe.plan import match_patterns, require_matches
 from distprobe.probe.recorder import Held
+from distprobe.probe.reference import Reference
 from distprobe.probe.replay import StopOnNan
 from distprobe.probe.rows import Item, Step
 from distprobe.probe.scopes import Scopes
@@ -36,6 +37,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     StopOnNan,
     Updates,
     OptimizerState,
+    Reference,
 )
 
 

@@ -16,6 +16,8 @@ class Surroundings:
 
     modules: list[nn.Module]
     stages: list[Any]
+    # Instances of the further classes that were asked for.
+    others: list[Any]
 
     def outermost(self, module: nn.Module) -> nn.Module:
         """`module` with all the wrappers that the job has put around it."""
@@ -52,11 +54,14 @@ def _weight_as_wrapper(wrapper: nn.Module) -> tuple[bool, int]:
     return any(hasattr(module, "process_group") for module in modules[:4]), len(modules)
 
 
-def look_around() -> Surroundings:
+def look_around(others: tuple[type, ...] = ()) -> Surroundings:
     stage = torch_private.pipeline_stage_class()
     # By type, not isinstance: lazy proxies and deprecated objects act on `__class__`.
-    found = [item for item in gc.get_objects() if issubclass(type(item), (nn.Module, stage))]
+    found = [
+        item for item in gc.get_objects() if issubclass(type(item), (nn.Module, stage, others))
+    ]
     return Surroundings(
         modules=[m for m in found if isinstance(m, nn.Module) and torch_private.is_built(m)],
         stages=[s for s in found if isinstance(s, stage) and hasattr(s, "submod")],
+        others=[item for item in found if isinstance(item, others)],
     )

@@ -325,3 +325,84 @@ def fsdp1_parameters(module: nn.Module) -> list[Fsdp1Parameter]:
 
 def is_flat_parameter(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_is_flat_param", False))
+
+
+# The reference probe
+
+
+class QuietDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A dispatch mode that does not import torch.compile's machinery to keep it out."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an ATen operator changes in place."""
+    schema = operator._schema
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(schema.arguments if schema.is_mutable else ())
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up when the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def backward_id() -> int:
+    return int(torch._C._current_graph_task_id())
+
+
+def next_node_number() -> int:
+    """The `node_number` of the next autograd node that this thread makes."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_is_wanted(position: int) -> bool:
+    """In a node's hook: whether this backward needs the gradient of that input of the node."""
+    following = torch._C._current_autograd_node().next_functions[position][0]  # type: ignore[attr-defined]
+    try:
+        return bool(torch._C._will_engine_execute_node(following))  # type: ignore[attr-defined]
+    except RuntimeError:
+        # It refuses to say for a leaf that autograd.grad was asked about.
+        return True
+
+
+def intercept_functions(handler: Callable[..., Any]) -> Callable[[], None]:
+    """Send each autograd Function to `handler(class, original, args)`. Returns how to undo this."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        original = partial(super(base, function).apply, *args, **kwargs)  # type: ignore[misc]
+        return original() if kwargs else handler(function, original, args)
+
+    base.apply = classmethod(apply)
+    return partial(delattr, base, "apply")
+
+
+def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The parts of `vars(module)`: plain attributes with no hooks, tensors' tables, children's."""
+    state = {
+        key: OrderedDict() if key.startswith("_") and "_hooks" in key else value
+        for key, value in vars(module).items()
+        if key != "_compiled_call_impl"
+    }
+    tables = {key: state.pop(key) for key in ("_parameters", "_buffers")}
+    return state, tables, {"_modules": state.pop("_modules")}
+
+
+def call_instead(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Make `module(...)` call `function(...)`, and no hook, not even a global one."""
+    vars(module)["_compiled_call_impl"] = function
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

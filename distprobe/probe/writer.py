@@ -26,6 +26,8 @@ FILES_PER_FOLDER = 1000
 # How long the end of the job waits for a disk that does not answer.
 CLOSE_TIMEOUT = 30.0
 _TICK = 1.0
+# How long the last flush waits for a device.
+_LAST_PATIENCE = 5.0
 _BUSY_ROWS = 10_000
 
 
@@ -97,6 +99,10 @@ class Writer:
             if due or sum(map(len, self._tables)) >= FILE_ROWS:
                 self._write_shard()
             self._attempt("answer distprobe steer", self._do_chore)
+            if stopping and self._recorder.n_rows:
+                self._recorder.drop(
+                    self._recorder.n_rows, "the job ended before they could be read"
+                )
             if due:
                 self._flushed = now
                 self._attempt("write the rank's record", self._write_record)
@@ -118,9 +124,10 @@ class Writer:
         # A job that dies is a breakage too.
         release = self._release_wanted or self._record.status in ("failed", "terminated")
         self._release_wanted = False
+        patience = _LAST_PATIENCE if self._stopping else _TICK if seal else 0.0
 
         def collect() -> None:
-            for batch in self._recorder.take(seal or release):
+            for batch in self._recorder.take(seal or release, patience):
                 try:
                     rows = finish(batch, self._record)
                 except Exception as error:
