@@ -1,6 +1,7 @@
 -- A cell for each pair of tensors and column, from a comparison's `tensors` and its `pairs`.
 WITH steps AS (
-    SELECT kind, step, ntile($columns) OVER (PARTITION BY kind ORDER BY step) - 1 AS "column"
+    SELECT kind, step, (row_number() OVER (PARTITION BY kind ORDER BY step) - 1)
+        // ceil(count(*) OVER (PARTITION BY kind) / $columns)::BIGINT AS "column"
     FROM (SELECT DISTINCT kind, step FROM tensors)
 ), columns AS (
     SELECT *, min(step) OVER own AS first, max(step) OVER own AS last

@@ -11,7 +11,7 @@ const STATES = {
   unlike: ["differs in shape or in NaNs", COLOUR.nan],
   absent: ["no gradient", "#4a4f57"],
   zero: ["zero", "#b4bac3"],
-  equal: ["identical", "#dfe3e9"],
+  equal: ["identical", "#c5cad3"],
   uncounted: ["does not count", "#8b929c"],
 };
 const STATE_KEYS = Object.keys(STATES);
@@ -38,20 +38,21 @@ function poolRows(rows, marked) {
     return (marked.includes(row.key) ? 1e4 : 0) + top + early + (row.cells.includes(null) ? NOTABLE : 0);
   };
   const scores = rows.map(score);
-  const lead = rows[scores.indexOf(extent(scores)[1])];
+  const top = extent(scores)[1];
+  const lead = rows[scores.indexOf(top)];
   const cells = lead.cells.map((own, column) =>
     rows.reduce((best, row) => {
       const cell = row.cells[column];
       return weight(cell) > Math.max(weight(best), NOTABLE) ? cell : best;
     }, own),
   );
-  return { ...lead, cells, members: rows.map((row) => row.key) };
+  return { ...lead, cells, members: rows.map((row) => row.key), notable: top >= NOTABLE };
 }
 
 function scaleTicks(low, high, text) {
   const gap = high - low >= 2 ? Math.ceil((high - low) / 6) : 0;
   const decades = range(Math.ceil(high) - Math.floor(low) + 1, Math.floor(low));
-  const factors = high - low > 0.6 ? [1, 2, 5] : [1, 1.2, 1.5, 2, 3, 4, 5, 6, 8];
+  const factors = high - low > 0.8 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 6, 8];
   const levels = gap
     ? decades.filter((decade) => decade % gap === 0)
     : decades.flatMap((decade) => factors.map((factor) => decade + Math.log10(factor)));
@@ -112,7 +113,7 @@ function drawKey(node, rows, notes) {
 
 // `rows` have a key, a label and a cell for each of the grid's columns. A cell is null, or has a
 // `level` on the scale or a `state`, and an `oddness`. `mark` holds the keys and step of a finding.
-async function drawHeatmap(section, { grid, rows, scale, title, describe, open, mark, everyRow }) {
+async function drawHeatmap(section, { grid, rows, scale, title, describe, open, mark, everyRow, groupLabel }) {
   const node = section.querySelector(".plot");
   const marked = mark?.keys ?? [];
   const size = everyRow ? 1 : Math.ceil(rows.length / (rows.length > MOST_ROWS ? 64 : MOST_ROWS));
@@ -137,11 +138,13 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
   ];
   const isMarked = (row) => row.members.some((key) => marked.includes(key));
   const column = mark?.step == null ? -1 : columnOf(grid, mark.step);
-  const pad = Math.max(0.5, grid.first.length / 200);
+  // The frame stands about three pixels clear of its cell.
+  const [padX, padY] = [0.5 + grid.first.length / 300, 0.5 + 3 / rowHeight];
   const frames = shown.flatMap((row, y) => (column >= 0 && isMarked(row) ? [y] : [])).slice(0, MOST_ROWS);
   const labelled = range(shown.length).filter((y) => y % Math.ceil(12 / rowHeight) === 0);
   const label = (row) => {
-    const text = plain(shortened(row.label)) + (row.members.length > 1 ? ` +${row.members.length - 1}` : "");
+    const others = row.members.length - 1;
+    const text = plain(others ? (groupLabel?.(row) ?? `${shortened(row.label)} (+${others})`) : shortened(row.label));
     return isMarked(row) ? `<b>${text}</b>` : text;
   };
   node.replaceChildren();
@@ -153,7 +156,7 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
       showgrid: false, ticks: "outside", ticklen: 4, tickcolor: "#fff", range: [shown.length - 0.5, -0.5],
     },
     shapes: frames.flatMap((y) => [["#fff", 5], ["#000", 2]].map(([color, width]) => ({
-      type: "rect", x0: column - pad, x1: column + pad, y0: y - 0.5, y1: y + 0.5, line: { color, width },
+      type: "rect", x0: column - padX, x1: column + padX, y0: y - padY, y1: y + padY, line: { color, width },
     }))),
   });
   const cellAt = ({ points: [point] }) => shown[point.y]?.cells[point.x];
@@ -165,6 +168,6 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
   node.on("plotly_click", (click) => cellAt(click) && open(cellAt(click), click.points[0].x));
   drawKey(section.querySelector(".key"), shown, [
     isThinned(grid) && "A column keeps the worst of several steps.",
-    size > 1 && `A row keeps the worst of ${size}, and is named for the one that stands out most.`,
+    size > 1 && `A row keeps the worst of ${size}, and names the one that stands out most.`,
   ]);
 }

@@ -2,7 +2,7 @@
 
 // From Okabe and Ito's palette, which readers with any colour blindness can tell apart.
 const COLOUR = {
-  lines: ["#0072b2", "#009e73", "#56b4e9", "#cc79a7"], other: "#3d4451",
+  lines: ["#0072b2", "#e69f00", "#56b4e9", "#cc79a7"], other: "#3d4451",
   nan: "#d55e00", later: "#f3c3a0", inf: "#f0c419", differs: "#b4559a", zero: "#8b929c",
   ink: "#1c2330", faint: "#5d6675", grid: "#e8ebf0",
 };
@@ -58,7 +58,7 @@ function drawLines(node, lines, { broken = [], step = null, logFrom = 1, height 
   const traces = lines.map((line) => ({
     name: plain(line.name), x: [...line.steps], y: Array.from(line.values, (v) => (drawable(v) ? v : null)),
     mode: "lines+markers", marker: { size: line.steps.length > 100 ? 2.5 : 4 },
-    line: { color: line.colour, width: 1.5, dash: line.dash },
+    line: { color: line.colour, width: line.width ?? 1.5, dash: line.dash },
     hovertemplate: `step %{x:d}: %{y:.${line.digits ?? 3}g}`,
   }));
   const zeros = lines.flatMap((line) => [...line.steps].filter((_, i) => line.values[i] === 0));
@@ -83,7 +83,14 @@ function drawLines(node, lines, { broken = [], step = null, logFrom = 1, height 
   });
 }
 
-const CURVE_NAMES = { grad: "at the optimizer step", unclipped_grad: "before clipping" };
+const NORMS = {
+  grad: { name: "at the optimizer step", colour: COLOUR.lines[0] },
+  unclipped_grad: { name: "before clipping", colour: "#9ccdee", width: 4 },
+};
+
+// Whether a curve is the norm before clipping, in a run that clipped nothing.
+const isUnclipped = (curve, [first]) =>
+  curve.curve === "unclipped_grad" && curve !== first && String(curve.values) === String(first.values);
 
 function drawCurves(step = null) {
   const absent = {
@@ -93,12 +100,14 @@ function drawCurves(step = null) {
   for (const key of ["loss", "norm"]) {
     const sides = [[data.curves[key], ""], [data.against?.curves[key] ?? [], ` (${data.against?.name})`]];
     const lines = sides.flatMap(([curves, suffix]) =>
-      curves.map((curve, i) => ({
-        ...curve, digits: 6, dash: suffix ? "dot" : "solid",
-        colour: suffix ? [COLOUR.other, COLOUR.zero][i % 2] : COLOUR.lines[i],
-        name: (key === "norm" ? CURVE_NAMES[curve.curve] : curve.curve) + (curve.caveat && `, ${curve.caveat}`) + suffix,
-      })),
+      curves.filter((curve) => !isUnclipped(curve, curves)).map((curve, i) => {
+        const { name = curve.curve, ...look } = key === "norm" ? NORMS[curve.curve] : { colour: COLOUR.lines[i] };
+        const theirs = suffix && { colour: [COLOUR.other, COLOUR.zero][i % 2], dash: "dot", width: 1.5 };
+        return { ...curve, ...look, ...theirs, digits: 6, name: name + (curve.caveat && `, ${curve.caveat}`) + suffix };
+      }),
     );
+    // At steps that are not clipped the two norms coincide, so the wide line goes underneath.
+    lines.sort((a, b) => (b.width ?? 1.5) - (a.width ?? 1.5));
     const broken = lines.flatMap((line) => [...line.steps].filter((_, i) => !Number.isFinite(line.values[i])));
     if (lines.length) drawLines(byId(key), lines, { broken, step, logFrom: key === "loss" ? 10 : 3 });
     else showInstead(byId(key), absent[key]);

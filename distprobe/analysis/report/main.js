@@ -42,8 +42,8 @@ setUpTable();
 const [cause] = data.findings;
 await Promise.all([
   drawCurves(cause?.step),
-  cause ? PICTURES.layers(cause) : drawLayers(),
-  cause ? PICTURES.ranks(cause) : drawRanks(),
+  cause?.kind && cause.kind !== "logged" ? PICTURES.layers(cause) : drawLayers(),
+  cause?.ranks.length ? PICTURES.ranks(cause) : drawRanks(),
   data.against?.grids && setUpParting(),
 ]);
 document.body.dataset.ready = "true";

@@ -113,6 +113,7 @@ function drawRanks(mark) {
   const rows = data.ranks.map((rank, row) => ({ key: rank, label: `rank ${rank}`, cells: rankCells(grid, row) }));
   return drawHeatmap(section, {
     grid, rows, mark, everyRow: byId("rank-every").checked, scale: factorScale(rows), title: "from the median",
+    groupLabel: ({ key, members, notable }) => `${notable ? `rank ${key} of ` : ""}${members[0]}–${members.at(-1)}`,
     describe: (cell, column) => describeRankCell(grid, cell, column),
     open: (cell) => Number.isFinite(cell.id) && openTensor(cell.id, cell.step),
   });

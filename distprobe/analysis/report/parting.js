@@ -10,9 +10,9 @@ function growth(curve) {
   const start = curve?.values.findIndex((value) => value > 0) ?? -1;
   if (start < 0) return "";
   const [from, top] = [curve.values[start], extent(curve.values)[1]];
-  const end = curve.values.indexOf(top);
+  const [end, last] = [curve.values.indexOf(top), curve.values.length - 1];
   const at = (i) => `${figure(curve.values[i])} at step ${curve.steps[i]}`;
-  if (top < 10 * from) return `The median distance starts at ${at(start)}, and stays under ${figure(1.01 * top)}.`;
+  if (top < 10 * from) return `The median distance is ${at(start)}${start < last ? `, and ${at(last)}` : ""}.`;
   // Distances level off, so the pace is that of the climb to half of the peak.
   const near = curve.values.findIndex((value) => value >= top / 2);
   const pace = (curve.steps[near] - curve.steps[start]) / Math.log10(curve.values[near] / from);

@@ -109,7 +109,7 @@ def pictures(run: Run, named: Sequence[tuple[Any, ...]], detail: float) -> Data:
     """Everything that is drawn of one run. `named` holds each finding's kind, name and step."""
     coverage = run.coverage()
     records = [record for attempt in coverage for record in attempt.records]
-    declared = dict.fromkeys(n for r in records for n in getattr(r, "wrapped_names", ()))
+    declared = dict.fromkeys(name for record in records for name in record.wrapped_names)
     _query(run, "tensors", declared=list(declared))
     tensors = run.sql("FROM report_tensors ORDER BY id")
     ranks = sorted({r.rank for attempt in coverage for r in attempt.ranks if r.selected or r.rows})

@@ -132,7 +132,9 @@ function openTensor(id, step = null) {
   const slider = byId("histogram-step");
   byId("tip").hidden = true;
   byId("tensor-name").textContent = tensor.label;
-  byId("tensor-facts").textContent = [tensor.kind, shapeText(tensor), tensor.dtype, trouble(tensor).text].filter(Boolean).join(" · ");
+  byId("tensor-facts").textContent = [
+    tensor.kind, shapeText(tensor), tensor.dtype, tensor.layout === "local" && "pooled over ranks and calls", trouble(tensor).text,
+  ].filter(Boolean).join(" · ");
   if (!byId("tensor").open) byId("tensor").showModal();
   drawHistory(tensor, step);
   slider.hidden = histograms.length < 2;

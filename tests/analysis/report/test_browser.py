@@ -1,0 +1,188 @@
+"""The report in headless Chromium. Every page must load with no error and no request."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from distprobe.cli import main
+from distprobe.format.folder import create_folder
+from tests.analysis.report.pages import BASE, HOSTILE, LAYERS, report
+from tests.analysis.runs import row
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+FLAGS += ["--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        required = "chromium" in os.environ.get("DISTPROBE_REQUIRE", "").replace(" ", "").split(",")
+        (pytest.fail if required else pytest.skip)("there is no chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS, timeout=300_000)
+
+
+@contextmanager
+def opened(browser, path):
+    page, problems = browser.new_page(viewport={"width": 1280, "height": 900}), []
+    page.set_default_timeout(120_000)
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("request", lambda request: problems.append(request.url))
+    page.goto(path.as_uri())
+    page.locator("body[data-ready]").wait_for()
+    yield page
+    page.close()
+    assert [text for text in problems if not text.startswith(("data:", "blob:"))] == [path.as_uri()]
+
+
+@pytest.fixture(scope="module")
+def broken_page(browser, broken):
+    with opened(browser, broken) as page:
+        yield page
+
+
+@pytest.fixture
+def page(broken_page):
+    yield broken_page
+    broken_page.keyboard.press("Escape")
+
+
+def labels(page, section):
+    return page.locator(f"#{section} .plot .ytick text").all_text_contents()
+
+
+def point_at(page, section, row, column):
+    """Move the mouse to a heatmap's cell."""
+    plot = page.locator(f"#{section} .plot")
+    plot.evaluate("node => node.scrollIntoView({block: 'center'})")
+    rows, columns = plot.evaluate("node => [node.data[0].z.length, node.data[0].z[0].length]")
+    box = plot.locator(".nsewdrag").bounding_box()
+    x = box["x"] + box["width"] * (column + 0.5) / columns
+    y = box["y"] + box["height"] * (row + 0.5) / rows
+    page.mouse.move(x, y)
+    return x, y
+
+
+def tip_at(page, section, row, column, expected):
+    point_at(page, section, row, column)
+    page.locator("#tip", has_text=expected).wait_for()
+    return page.inner_text("#tip")
+
+
+def test_findings_come_first_and_lead_to_their_cell(page):
+    sections = page.locator("main > section").evaluate_all("all => all.map(s => s.id)")
+    assert sections[:2] == ["findings", "curves"]
+    finding = page.locator("article", has=page.locator("h3", has_text="non_finite")).first
+    page.select_option("#layer-kind", "grad")
+    finding.get_by_text("By layer").click()
+    assert page.input_value("#layer-kind") == "activation"
+    frame = page.locator("#layers .plot").evaluate("node => node.layout.shapes[0]")
+    centre = ((frame["x0"] + frame["x1"]) / 2, (frame["y0"] + frame["y1"]) / 2)
+    assert centre == pytest.approx((11, 7))
+    assert 0 <= page.locator("#layers").bounding_box()["y"] < 200
+    finding.get_by_text("By rank").click()
+    assert "layers.7" in tip_at(page, "ranks", 2, 11, "NaN")
+    finding.get_by_text("History and histogram").click()
+    assert page.inner_text("#tensor-name") == "layers.7"
+    assert page.inner_text("#histogram-note") == "step 11: 48 elements, 1 NaN"
+
+
+def test_nan_missing_and_small_cells_are_three_things(page):
+    page.select_option("#layer-kind", "activation")
+    values, states = page.locator("#layers .plot").evaluate("node => node.data.map(t => t.z)")
+    assert (values[7][11], states[7][11]) == (None, 0)
+    assert (values[0][2], states[0][2]) == (None, None)
+    assert (values[9][0], states[9][0]) == (pytest.approx(np.log10(10), abs=0.02), None)
+    assert page.locator("#layers .key span").all_text_contents() == ["NaN", "not captured"]
+    assert "layers.0" in tip_at(page, "layers", 0, 2, "not captured")
+
+
+def test_every_kind_and_statistic_draws(page):
+    for kind in page.locator("#layer-kind option").all_text_contents():
+        page.select_option("#layer-kind", kind)
+        page.select_option("#rank-kind", kind)
+    page.select_option("#layer-kind", "grad")
+    for statistic in page.locator("#layer-statistic option").all_text_contents()[::-1]:
+        page.select_option("#layer-statistic", statistic)
+        assert statistic in page.text_content("#layers .cbtitle")
+    assert labels(page, "layers") == [f"{name}.weight" for name in LAYERS]
+
+
+def test_a_click_on_the_odd_rank_opens_its_tensor(page):
+    page.select_option("#rank-kind", "activation")
+    assert "rank 1\nstep 5\nlayers.4" in tip_at(page, "ranks", 1, 5, "median rank")
+    page.mouse.click(*point_at(page, "ranks", 1, 5))
+    page.locator("dialog[open] #histogram-note", has_text="step 5:").wait_for()
+    assert page.inner_text("#tensor-name") == "layers.4"
+    assert page.locator("#history").evaluate("node => node.layout.yaxis.type") == "log"
+    assert page.locator("#histogram .annotation-text").all_text_contents() == [
+        "fp16: all within",
+        "fp8 e5m2: all within",
+        "fp8 e4m3: 33.3% above",
+    ]
+
+
+def test_the_table_is_searched_and_sorted(page):
+    names = page.locator("#tensor-rows .name")
+    page.fill("#tensor-search", "LAYERS.1 w*t")
+    assert names.all_text_contents() == ["layers.1.weight", "layers.10.weight"]
+    page.fill("#tensor-search", "")
+    page.get_by_role("button", name="Largest").click()
+    assert names.first.text_content() == "layers.4"
+
+
+def test_names_stay_text(page):
+    page.fill("#tensor-search", "onerror")
+    page.locator("#tensor-rows tr").click()
+    assert page.inner_text("#tensor-name") == HOSTILE
+    page.get_by_role("button", name="Close").click()
+    page.fill("#tensor-search", "")
+    page.select_option("#layer-kind", "activation")
+    assert labels(page, "layers")[-1] == f"{HOSTILE[:22]}…{HOSTILE[-23:]}"
+    assert tip_at(page, "layers", 11, 0, "onerror").startswith(HOSTILE)
+    assert HOSTILE in page.inner_text("#coverage")
+    assert page.inner_text("h1") == "distprobe <i>broken"
+    assert page.evaluate("window.ran") is None
+
+
+def test_against_says_where_the_runs_part(page):
+    assert "They part at step 5, in activation layers.4" in page.inner_text("#parting")
+    assert "diverged" in tip_at(page, "parting", 4, 5, "layers.4")
+    assert "loss (healthy)" in page.locator("#loss .legendtext").all_text_contents()
+
+
+def test_a_healthy_run_says_so(browser, healthy):
+    with opened(browser, healthy) as page:
+        assert "No findings." in page.inner_text("#findings")
+        assert page.locator("#loss .point").count() == 12
+
+
+def test_pooled_rows_keep_and_name_the_odd_rank_and_tensor(browser, tmp_path):
+    rows = []
+    for step in range(3):
+        for i in range(100):
+            own = {"step": step, "kind": "activation", "name": "a", "rank": i}
+            rows.append(row(BASE * (50 if (step, i) == (1, 71) else 1), **own))
+            # The spike is in a tensor that is far smaller than its neighbour.
+            scale = (1e-6 if i % 2 else 1) * (100 if (step, i) == (2, 41) else 1)
+            rows.append(row(BASE * scale, step=step, name=f"w{i}", seq=-i))
+    with opened(browser, report(tmp_path, rows)) as page:
+        page.select_option("#rank-kind", "activation")
+        assert labels(page, "ranks")[34:36] == ["68\u201369", "rank 71 of 70\u201371"]
+        page.select_option("#layer-kind", "grad")
+        assert labels(page, "layers")[20] == "w41 (+1)"
+        page.check("#layer-every")
+        assert labels(page, "layers") == [f"w{i}" for i in range(100)]
+
+
+def test_a_run_with_no_rows_opens(browser, tmp_path):
+    assert main(["report", str(create_folder(tmp_path).root)]) == 0
+    with opened(browser, tmp_path / "report.html") as page:
+        assert "No tensors were captured." in page.inner_text("#layers")

@@ -1,0 +1,142 @@
+"""The numbers in a report, against NumPy on the tensors."""
+
+import numpy as np
+import pytest
+
+from distprobe.analysis.report import page, pictures
+from distprobe.analysis.report.packing import pack
+from tests.analysis.report.pages import (
+    BASE,
+    HOSTILE,
+    LAYERS,
+    _unpack,
+    activation,
+    cells_of,
+    data_of,
+    gradient,
+    report,
+)
+from tests.analysis.runs import row, sharded
+
+NAN, INF, DIFFERS, INCOMPLETE, ABSENT, LATER, COPIED = 2, 4, 8, 16, 32, 128, 256
+
+
+def names_of(data, kind):
+    tensors = data["tensors"]
+    return [name for name, k in zip(tensors["name"], tensors["kind"], strict=True) if k == kind]
+
+
+def flagged(cells, flag):
+    return np.argwhere(np.nan_to_num(cells["flags"]).astype(int) & flag).tolist()
+
+
+def test_packing_keeps_four_digits_over_the_whole_range():
+    values = np.array([0, -0.3, 1e-300, 1.7976931348623157e308, np.nan, np.inf, -np.inf, 2**53 - 1])
+    np.testing.assert_array_equal(_unpack(pack(values)), values)
+    np.testing.assert_allclose(_unpack(pack(values, exact=False)), values, rtol=2**-13)
+
+
+def test_curves_are_the_mean_loss_and_the_norm_of_all_gradients(healthy):
+    (loss,), (norm,) = data_of(healthy)["curves"].values()
+    np.testing.assert_allclose(loss["values"], 5.01 - 0.1 * np.arange(12))
+    whole = [np.linalg.norm([gradient(step, i) for i in range(11)]) for step in range(12)]
+    np.testing.assert_allclose(norm["values"], whole)
+    assert norm["caveat"] == ""
+
+
+def test_cells_hold_the_pooled_statistics_in_model_order(healthy):
+    data = data_of(healthy)
+    assert names_of(data, "activation") == [*LAYERS, HOSTILE]
+    assert names_of(data, "grad") == [f"{name}.weight" for name in LAYERS]
+    _, cells = cells_of(data["layers"], "activation")
+    x = np.array([activation(6, rank, 10) for rank in range(3)])
+    expected = {"rms": np.sqrt((x**2).mean()), "l2": np.linalg.norm(x), "std": x.std()}
+    expected |= {"min": x.min(), "max": x.max(), "mean": x.mean(), "zeros": 0}
+    assert {key: cells[key][10, 6] for key in expected} == pytest.approx(expected, rel=2e-4)
+    assert np.argwhere(np.isnan(cells["flags"])).tolist() == [[0, 2]]
+
+
+def test_the_rank_that_is_off_and_the_rank_with_the_first_nan_stand_alone(broken):
+    data = data_of(broken)
+    _, cells = cells_of(data["rank_grids"], "activation")
+    assert np.argwhere(abs(cells["ratio"]) > 1).tolist() == [[1, 5]]
+    assert 2 ** cells["ratio"][1, 5] == pytest.approx(1000, rel=0.05)
+    assert data["tensors"]["name"][int(cells["tensor"][1, 5])] == "layers.4"
+    assert flagged(cells, NAN) == [[2, 11]]
+
+
+def test_against_holds_each_tensors_distance(broken):
+    against = data_of(broken)["against"]
+    assert against["first"] == {"step": 5, "kind": "activation", "name": "layers.4", "slot": ""}
+    grid, cells = cells_of(against["grids"], "activation")
+    assert np.argwhere(cells["distance"][:, :11] > 0).tolist() == [[4, 5]]
+    assert grid["name"][4] == "layers.4"
+
+
+def test_thinning_keeps_every_spike_dip_and_nan_with_its_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(pictures, "MOST_COLUMNS", 8)
+    monkeypatch.setattr(pictures, "_STRETCHES", 8)
+    monkeypatch.setattr(pictures, "_HISTOGRAMS", 2)
+    factors = {13: 1e4, 14: np.nan, 31: 1e-6, 58: 1e3, 77: np.inf}
+    rows = []
+    for step in range(80):
+        for rank in range(2):
+            factor = factors.get(step, 1) if rank else 1
+            rows.append(row(BASE * factor, step=step, rank=rank, kind="activation", name="a"))
+        rows += sharded(BASE * factors.get(step, 1), step=step)
+        rows.append(row(np.float64(factors.get(step, 1)), step=step, kind="logged", name="loss"))
+    data = data_of(report(tmp_path, rows))
+
+    grid, cells = cells_of(data["layers"], "grad")
+    assert grid["first"] == list(range(0, 80, 10))
+    rms = np.sqrt((BASE**2).mean())
+    np.testing.assert_allclose(cells["rms"][0] / rms, [1, 1e4, 1, 1, 1, 1e3, 1, 1], rtol=2e-4)
+    assert cells["rms_step"][0, [1, 5]].tolist() == [13, 58]
+    assert cells["rms_low"][0, 3] == pytest.approx(1e-6 * rms, rel=2e-4)
+    assert (flagged(cells, NAN), flagged(cells, INF)) == ([[0, 1]], [[0, 7]])
+    assert cells["bad_step"][0, [1, 7]].tolist() == [14, 77]
+    for (curve,) in data["curves"].values():
+        assert len(curve["steps"]) < 40
+        assert set(factors) <= set(curve["steps"])
+    _, ranks = cells_of(data["rank_grids"], "activation")
+    assert ranks["step"][1, [1, 3, 5, 7]].tolist() == [14, 31, 58, 77]
+    histograms = data["histograms"]
+    assert {0, 13, 14, 79} <= set(histograms["step"][histograms["id"] == grid["start"]])
+
+
+def test_faults_of_ranks_and_of_coverage_are_told_apart(tmp_path):
+    place = {"kind": "param", "layout": "global", "shard": 0, "n_shards": 1, "n_replicas": 3}
+    rows = []
+    for rank in range(3):
+        own = {"rank": rank, "dp_rank": rank, "dp_size": 3}
+        rows.append(row(BASE + (rank == 1), **place, **own))
+        rows.append(row(BASE + (rank == 0), kind="input", **own))
+        for seq in range(2):
+            values = BASE * (np.nan if seq or rank == 2 else 1)
+            rows.append(row(values, kind="activation", name=f"a{seq}", seq=seq, **own))
+    rows += [*sharded(BASE, [8], name="half")[:1], row(None, name="unused")]
+    names = {"unused": "module.unused", "half": "module.half"}
+    data = data_of(report(tmp_path, rows, records={0: {"wrapped_names": names}}))
+    assert flagged(cells_of(data["rank_grids"], "param")[1], DIFFERS) == [[1, 0]]
+    assert flagged(cells_of(data["rank_grids"], "input")[1], COPIED) == [[1, 0], [2, 0]]
+    assert flagged(cells_of(data["rank_grids"], "activation")[1], LATER) == [[0, 0], [1, 0]]
+    assert names_of(data, "grad") == ["unused", "half"]
+    _, cells = cells_of(data["layers"], "grad")
+    assert (flagged(cells, ABSENT), flagged(cells, INCOMPLETE)) == ([[0, 0]], [[1, 0]])
+    assert data["curves"]["norm"][0]["caveat"] == "incomplete"
+
+
+def test_a_repeated_step_is_drawn_from_its_last_attempt(tmp_path):
+    rows = [row(BASE, step=step) for step in range(4)]
+    rows += [row(2 * BASE, step=step, attempt=1) for step in range(2, 5)]
+    data = data_of(report(tmp_path, rows))
+    norms = data["curves"]["norm"][0]["values"]
+    np.testing.assert_allclose(norms / np.linalg.norm(BASE), [1, 1, 2, 2, 2])
+    assert data["restarts"] == [{"attempt": 1, "step": 2}]
+
+
+def test_a_page_past_the_limit_is_thinned_further(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_SIZE_LIMIT", 0)
+    monkeypatch.setattr(pictures, "_LAYER_CELLS", 40)
+    data = data_of(report(tmp_path, [row(BASE, step=step) for step in range(40)]))
+    assert data["layers"][0]["first"] == [0, 10, 20, 30]
