@@ -40,10 +40,14 @@ class Clock:
         """Whether one of `optimizers` has yet to step in this step."""
         waiting = [optimizer for optimizer in optimizers if not self.has_stepped(optimizer)]
         if self._regular is not None:
-            return any(id(optimizer) in self._regular for optimizer in waiting)
-        # With no step to go by, pass over those that were replaced or are wrapped by another.
-        updated = {key for optimizer in self._stepped for key in held_by(optimizer)}
-        return any(updated.isdisjoint(held_by(optimizer)) for optimizer in waiting)
+            waiting = [optimizer for optimizer in waiting if id(optimizer) in self._regular]
+            if self._regular.issuperset(map(id, self._stepped)):
+                return bool(waiting)
+        # A newcomer has stepped. Pass over the optimizers that it replaces or wraps.
+        updated = (
+            {key for optimizer in self._stepped for key in held_by(optimizer)} if waiting else ()
+        )
+        return any(not held_by(optimizer).keys() <= set(updated) for optimizer in waiting)
 
     def finish(self) -> None:
         self._regular = set(map(id, self._stepped))

@@ -46,9 +46,10 @@ def restored_steps(optimizer: Any) -> int | None:
     states = [state for state in state_of(optimizer).values() if "step" in state]
     counts = [state["step"] for state in states]
     counts += [group["step"] for group in optimizer.param_groups if "step" in group]
+    counts = [count for count in counts if isinstance(count, int | float | Tensor)]
     if not counts:
         return None
-    steps = max(int(plain(count) if isinstance(count, Tensor) else count) for count in counts)
+    steps = max(int(plain(n).max() if isinstance(n, Tensor) else n) for n in counts)
     if steps == 1 and states:
         # Distributed checkpointing fills a new optimizer's state by a step on zero gradients.
         moments = [v for state in states for key, v in state.items() if key != "step"]

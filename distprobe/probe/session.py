@@ -11,6 +11,7 @@ from distprobe.probe import torch_private
 from distprobe.probe.activations import Activations
 from distprobe.probe.clock import Clock
 from distprobe.probe.collector import Collector, Update
+from distprobe.probe.fast_path import FastPath
 from distprobe.probe.gradients import Gradients
 from distprobe.probe.optimizers import Optimizers, held_by, restored_steps
 from distprobe.probe.output import Output
@@ -38,6 +39,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Updates,
     OptimizerState,
     Reference,
+    FastPath,
 )
 
 
@@ -100,7 +102,7 @@ class Session:
         self.models = [survey(k, *given, declared, launch) for k, given in self._given.items()]
         record = self.output.record
         record.aliases = {k: v for model in self.models for k, v in model.aliases.items()}
-        if any("grad_level" in selection.options for selection in self.selections):
+        if any(selection.probe == "grads" for selection in self.selections):
             record.wrapped_names = {k: v for m in self.models for k, v in m.wrapped_names.items()}
         if not self._discovering and all(model.topology.whole_model for model in self.models):
             require_matches(self.selections, self.models)

@@ -88,6 +88,36 @@ def remove_hidden(module: nn.Module, handle: RemovableHandle) -> None:
             vars(hooks).pop("__reduce_ex__", None)
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    tables = (getattr(part, name) for part in module.modules() for name in _HOOK_DICTS)
+    return not all(map(_own_hook_ids.isdisjoint, tables))
+
+
+class _Unseen(OrderedDict[int, Any]):
+    """Hooks that run as usual, but that the checks in torch's transformer.py take for none."""
+
+    def __bool__(self) -> bool:
+        return len(self) > 0 and sys._getframe(1).f_globals is not vars(nn.modules.transformer)
+
+
+def hide_from_fast_path(layer: nn.Module) -> Callable[[], None]:
+    """Hide our hooks in a TransformerEncoderLayer. Returns the function that undoes this."""
+    hidden = [
+        (vars(module), name, hooks)
+        for module in layer.modules()
+        for name in ("_forward_hooks", "_forward_pre_hooks")
+        if (hooks := getattr(module, name)) and _own_hook_ids.issuperset(hooks)
+    ]
+    for attributes, name, hooks in hidden:
+        attributes[name] = _Unseen(hooks)
+
+    def restore() -> None:
+        for attributes, name, hooks in hidden:
+            attributes[name] = hooks
+
+    return restore
+
+
 def pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 

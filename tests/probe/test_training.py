@@ -236,6 +236,17 @@ def test_nested_tensors_are_read_without_their_padding(tmp_path):
     assert (row["numel"], row["l2"]) == (12, pytest.approx(output[~padding].norm().item()))
 
 
+def test_a_frozen_encoder_stays_on_its_fused_path(tmp_path):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, inputs = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 16)
+    with torch.no_grad():
+        expected = model(inputs)
+        with attach(model, None, tmp_path, "activations"), torch.profiler.profile() as profile:
+            assert torch.equal(model(inputs), expected)
+    assert sum(e.name == "aten::_transformer_encoder_layer_fwd" for e in profile.events()) == 2
+    assert names(tmp_path) == ["layers.0", "layers.1"]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation_between_steps_leaves_no_rows(tmp_path, mode):
     def job(run_dir, evaluate):
@@ -274,6 +285,15 @@ def test_a_step_holds_one_step_of_each_optimizer(tmp_path):
     for (step, name), gradient in expected.items():
         for kind in ("grad", "unclipped_grad"):
             assert_describes(*shards(tmp_path, kind=kind, step=step, name=name), gradient)
+
+
+def test_a_replaced_optimizer_is_not_waited_for(tmp_path):
+    model = Toy()
+    old = torch.optim.SGD(model.head.parameters(), lr=0.1)
+    with attach(model, old, tmp_path, "activations", include="head"):
+        train(model, old)
+        train(model, torch.optim.Adam(model.parameters()))
+    assert [row["step"] for row in shards(tmp_path)] == [0, 1, 2, 3]
 
 
 def test_lbfgs_has_the_gradient_at_the_weights_that_the_step_began_with(tmp_path):
