@@ -56,6 +56,8 @@ class RankRecord:
     aliases: dict[str, str] = field(default_factory=dict)
     # For msprobe's files: each parameter in the model's order, with its name in the job's wrappers.
     wrapped_names: dict[str, str] = field(default_factory=dict)
+    # What the reference probe could not check, each with the reason.
+    skipped: dict[str, str] = field(default_factory=dict)
     rows_written: int = 0
     rows_dropped: int = 0
     warnings: list[str] = field(default_factory=list)

@@ -46,6 +46,8 @@ SHARDS = pa.schema(
         ("lr", pa.float64()),
         ("eps", pa.float64()),
         ("md5", pa.string()),
+        ("error_ratio", pa.float64()),
+        ("worst_index", _SHAPE),
     ]
 )
 

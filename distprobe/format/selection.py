@@ -29,6 +29,7 @@ PROBES = {
     "buffers": ProbeType("buffer", "buffer"),
     "updates": ProbeType("update", "parameter"),
     "optimizer": ProbeType("optimizer_state", "parameter"),
+    "reference": ProbeType("reference", "module"),
 }
 PRESETS = {
     "health": tuple(name for name in PROBES if name not in ("buffers", "reference")),

@@ -1,0 +1,54 @@
+"""Module hooks that stay first or last among the job's own, and that compiled code leaves out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from distprobe.probe import torch_private
+
+
+def autocast_dtype() -> torch.dtype | None:
+    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+    return next(map(torch.get_autocast_dtype, devices), None)
+
+
+class Edge:
+    """Calls `listener(module, args, keywords or output)` at one end of each call of `module`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        listener: Callable[..., None],
+        armed: Callable[[], bool],
+        *,
+        before: bool,
+        first: bool,
+    ) -> None:
+        self._module, self._listener, self._armed, self._first = module, listener, armed, first
+        if before:
+            self._handle = module.register_forward_pre_hook(self, with_kwargs=True, prepend=first)
+        else:
+            self._handle = module.register_forward_hook(self, prepend=first, always_call=not first)
+        torch_private.hide_from_copies(module, self._handle)
+
+    def keep_place(self) -> None:
+        """Move past any hooks that the job has added since."""
+        hooks = self._handle.hooks_dict_ref()
+        if hooks and next(iter(hooks) if self._first else reversed(hooks)) != self._handle.id:
+            hooks.move_to_end(self._handle.id, last=not self._first)
+
+    def remove(self) -> None:
+        torch_private.remove_hidden(self._module, self._handle)
+
+    def __call__(self, module: nn.Module, args: Any, value: Any = None) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        # DataParallel's replicas share their original's hooks.
+        if self._armed() and module is self._module:
+            if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+                self._listener(module, args, value)
+
+
+torch_private.never_compile_alone(Edge.__call__)

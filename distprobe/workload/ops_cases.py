@@ -1,0 +1,88 @@
+"""The operations of `workload=ops`: torch's own form of each, its reference, and its inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distprobe import reference
+
+_BATCH, _HEADS = 2, 4
+
+
+@dataclass(frozen=True)
+class Case:
+    fused: Callable[..., Tensor]
+    plain: Callable[..., Tensor]
+    # The shapes of its inputs, which are drawn from a normal distribution.
+    shapes: tuple[tuple[int, ...], ...]
+
+
+def _mask(like: Tensor) -> Tensor:
+    """A ragged mask in which every row sees something."""
+    places = torch.arange(like.shape[-2], device=like.device)
+    return (places[:, None] + 2 * places) % 3 != 0
+
+
+def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.addcmul(x * cos, torch.cat([-second, first], -1), sin)
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def cases(size: int) -> dict[str, Case]:
+    """The operations on inputs `size` wide. Each looks torch's function up as it is called."""
+    rows, square, row = (_BATCH, size // 2, size), (size, size), (size,)
+    length, width = size // 2, size // _HEADS
+    heads, fewer = (_BATCH, _HEADS, length, width), (_BATCH, _HEADS // 2, length, width)
+    return {
+        "linear": Case(lambda *x: F.linear(*x), reference.linear, (rows, square, row)),
+        "matmul": Case(lambda *x: torch.matmul(*x), reference.matmul, (rows, (_BATCH, *square))),
+        "permute_reshape": Case(
+            lambda x: x.permute(0, 2, 1, 3).reshape(rows),
+            lambda x: reference.permute_reshape(x, (0, 2, 1, 3), rows),
+            (heads,),
+        ),
+        "gelu": Case(lambda x: F.gelu(x), reference.gelu, (rows,)),
+        "gelu_tanh": Case(
+            lambda x: F.gelu(x, approximate="tanh"), lambda x: reference.gelu(x, "tanh"), (rows,)
+        ),
+        "gelu_sigmoid": Case(
+            lambda x: x * torch.sigmoid(1.702 * x), lambda x: reference.gelu(x, "sigmoid"), (rows,)
+        ),
+        "swiglu": Case(_swiglu, reference.swiglu, (rows,)),
+        "layer_norm": Case(
+            lambda x, weight, bias: F.layer_norm(x, row, weight, bias),
+            lambda x, weight, bias: reference.layer_norm(x, row, weight, bias),
+            (rows, row, row),
+        ),
+        "rms_norm": Case(
+            lambda x, weight: F.rms_norm(x, row, weight, 1e-6),
+            lambda x, weight: reference.rms_norm(x, row, weight, 1e-6),
+            (rows, row),
+        ),
+        "rotary_embedding": Case(
+            _rotary, reference.rotary_embedding, (heads, heads[2:], heads[2:])
+        ),
+        "scaled_masked_softmax": Case(
+            lambda x: F.softmax((x * 0.5).masked_fill(~_mask(x), -torch.inf), -1),
+            lambda x: reference.scaled_masked_softmax(x, _mask(x), 0.5),
+            ((_BATCH, *square),),
+        ),
+        "attention_masked": Case(
+            lambda *qkv: F.scaled_dot_product_attention(*qkv, _mask(qkv[0]), scale=0.125),
+            lambda *qkv: reference.attention(*qkv, _mask(qkv[0]), scale=0.125),
+            (heads, heads, heads),
+        ),
+        "attention_causal": Case(
+            lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True),
+            lambda *qkv: reference.attention(*qkv, causal=True),
+            (heads, fewer, fewer),
+        ),
+    }
