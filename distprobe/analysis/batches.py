@@ -15,7 +15,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from distprobe.analysis.coverage import Coverage
+from distprobe.analysis.coverage import Coverage, Debt, debts
 from distprobe.analysis.database import connect, fetch, literal, read_sql
 from distprobe.analysis.inventory import ShardFile, select_shards
 from distprobe.analysis.ledger import REVISION, Batch
@@ -37,15 +37,14 @@ class Work:
 
 
 def _select_owed(work: Work, batch: Batch) -> str:
-    """A query for the ranks that may owe rows of `batch`, and the kinds that skip each."""
+    """A query for the debts of the ranks in `batch`."""
     coverage = next(each for each in work.coverage if each.attempt == batch.attempt)
-    kinds = {kind: set(ranks) for kind, ranks in coverage.kinds.items()}
-    rows = ["(NULL::INTEGER, NULL::BIGINT, NULL::VARCHAR[])"]
-    for rank in coverage.ranks:
-        if rank.owes_from <= batch.last_step:
-            others = ", ".join(literal(kind) for kind in kinds if rank.rank not in kinds[kind])
-            rows.append(f"({rank.rank}, {rank.owes_from}, [{others}])")
-    return f"FROM (VALUES {', '.join(rows)}) t(rank, from_step, other_kinds) WHERE rank IS NOT NULL"
+    rows = ["(NULL::INTEGER, NULL::BIGINT, NULL::BIGINT, NULL::VARCHAR[])"] + [
+        f"({rank}, {first}, {last}, [{', '.join(map(literal, kinds))}])"
+        for rank, first, last, kinds in debts(coverage)
+        if first <= batch.last_step
+    ]
+    return f"FROM (VALUES {', '.join(rows)}) t({', '.join(Debt._fields)}) WHERE rank IS NOT NULL"
 
 
 def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str:

@@ -1,8 +1,9 @@
 """How far each rank got, and which rows it still owes: its record against its shards."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from distprobe.analysis.database import Connection
 from distprobe.analysis.inventory import ShardFile, Span, select_shards, spans_by_attempt
@@ -96,19 +97,14 @@ class Coverage:
         tried = [pair for record in self.records for pair in record.patterns.items()]
         return sorted({text for text, _ in tried} - {text for text, matched in tried if matched})
 
-    @property
-    def kinds(self) -> dict[str, list[int]]:
-        """For each kind of row that is planned, the ranks that its probe selects."""
-        plans = {
-            (str(plan.get("kind")), str(plan.get("ranks", "all")))
-            for record in self.records
-            for plan in record.plan.values()
-        }
-        ranks = defaultdict(set)
-        for kind, text in plans:
-            chosen = _ranges(text)
-            ranks[kind] |= {rank.rank for rank in self.ranks if rank.rank in chosen}
-        return {kind: sorted(ranks[kind]) for kind in sorted(ranks)}
+
+class Debt(NamedTuple):
+    """Steps, ends included, in which a rank may lack rows of any kind but `other_kinds`."""
+
+    rank: int
+    first_step: int
+    last_step: int
+    other_kinds: list[str]
 
 
 Records = dict[int, tuple[AttemptRecord | None, list[RankRecord]]]
@@ -119,6 +115,37 @@ def _ranges(text: str) -> Ranges:
         return parse_ranges(text, "ranks")
     except ConfigError:
         return ALL
+
+
+def _plans(record: RankRecord) -> Iterator[tuple[int, int, list[dict[str, Any]]]]:
+    """The first and last step of each plan that a rank has had, and its probes."""
+    start = FIRST_STEP
+    for earlier in record.earlier_plans:
+        yield start, earlier["until"] - 1, list(earlier["plan"].values())
+        start = earlier["until"]
+    yield start, LAST_STEP, list(record.plan.values())
+
+
+def debts(coverage: Coverage) -> Iterator[Debt]:
+    """Where a missing row means that something was lost, or is still to come."""
+    planned = {
+        (probe["kind"], probe.get("ranks", "all"))
+        for record in coverage.records
+        for *_, probes in _plans(record)
+        for probe in probes
+    }
+    kinds = {kind for kind, _ in planned}
+    # A flight recorder writes a probe's rows only on the ranks that it fires on.
+    held_back = coverage.record is not None and coverage.record.flight_recorder
+    for rank in coverage.ranks:
+        if rank.record:
+            periods = [(a, b, {p["kind"] for p in probes}) for a, b, probes in _plans(rank.record)]
+        else:
+            own = {kind for kind, ranks in planned if rank.rank in _ranges(ranks)}
+            periods = [(FIRST_STEP, LAST_STEP, own)]
+        for first, last, own in periods:
+            if (first := max(first, rank.owes_from)) < LAST_STEP and first <= last:
+                yield Debt(rank.rank, first, last, sorted(kinds if held_back else kinds - own))
 
 
 def read_records(folder: RunFolder) -> Records:
@@ -142,7 +169,8 @@ def _attempt(
         last = max((span.last_step for span in held[rank]), default=None)
         # With no shard at all, they were cleared away after a merge.
         lost = max(0, own.rows_written - rows) if own and spans else 0
-        covered.append(RankCoverage(rank, own, rank in selected, rows, last, lost))
+        steered_in = bool(own and own.earlier_plans and any(plan for *_, plan in _plans(own)))
+        covered.append(RankCoverage(rank, own, rank in selected or steered_in, rows, last, lost))
     return Coverage(number, record, tuple(covered))
 
 

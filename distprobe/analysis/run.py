@@ -21,6 +21,7 @@ from distprobe.analysis.coverage import Coverage, with_last_tensors
 from distprobe.analysis.database import connect, fetch, identifier, literal, read_sql, select_files
 from distprobe.analysis.diagnose import Diagnosis, diagnose
 from distprobe.analysis.inventory import check_footer, select_shards
+from distprobe.analysis.msprobe.dump import find_dump
 from distprobe.analysis.summary import Merged, update_summary
 from distprobe.format.errors import ConfigError, DistprobeWarning, InputError, suggest
 from distprobe.format.folder import RunFolder, open_folder
@@ -130,9 +131,10 @@ class Run:
 
         `tolerance` is a fixed relative distance in place of the one that follows rounding. `names`
         maps this run's names, or their beginnings, to the other's. `attempts` picks one of each.
+        `other` may be a folder that msprobe's gradient probe wrote.
         """
-        other = other if isinstance(other, Run) else open_run(other)
-        return compare_runs(self, other, tolerance, names or {}, exclude, steps, attempts)
+        b = other if isinstance(other, Run) else find_dump(other) or open_run(other)
+        return compare_runs(self, b, tolerance, names or {}, exclude, steps, attempts)
 
     def tensor(self, name: str, *, step: int, kind: str = "grad", **which: Any) -> np.ndarray:
         """A whole tensor that the run saved, joined across shards.

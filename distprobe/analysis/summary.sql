@@ -1,6 +1,6 @@
 -- Second half of the merge of some steps: adds up the rows that choose.sql chose.
 --
--- Also reads `owed(rank, from_step, other_kinds)`: the ranks whose rows may not all be here.
+-- Also reads `owed(rank, first_step, last_step, other_kinds)`: where ranks' rows may be missing.
 -- Every sum of floats is exact, so neither the order of files nor the threads can change a bit.
 
 -- Terms are ratios near 1, times a count, so that no square overflows or underflows.
@@ -51,7 +51,7 @@ WITH odd AS (
 SELECT id, odd_ranks IS NULL AS replicas_agree, odd_ranks
 FROM (SELECT DISTINCT id FROM votes) LEFT JOIN odd USING (id);
 
--- `local` tensors that lack the row of a rank in their pipeline stage, which may have made one.
+-- `local` tensors that lack a row of a rank in their pipeline stage, which may have made one.
 CREATE TABLE lacking AS
 WITH stages AS (
     SELECT rank, min(first_rank) AS first_rank
@@ -60,9 +60,12 @@ WITH stages AS (
 SELECT DISTINCT t.id
 FROM (FROM tensors WHERE layout = 'local') t
 JOIN (FROM owed LEFT JOIN stages USING (rank)) o
-    ON t.step >= o.from_step AND NOT list_contains(o.other_kinds, t.kind)
+    ON t.step BETWEEN o.first_step AND o.last_step AND NOT list_contains(o.other_kinds, t.kind)
     AND coalesce(o.first_rank, t.first_rank) = t.first_rank
-ANTI JOIN (SELECT id, rank FROM held SEMI JOIN owed USING (rank)) h ON h.id = t.id AND h.rank = o.rank;
+LEFT JOIN (
+    SELECT id, rank, count(*) AS n_calls FROM held SEMI JOIN owed USING (rank) GROUP BY id, rank
+) h ON h.id = t.id AND h.rank = o.rank
+WHERE coalesce(h.n_calls, 0) <= t.last_call - t.first_call;
 
 DROP TABLE held;
 DROP TABLE parts;

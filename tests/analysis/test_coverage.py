@@ -3,7 +3,8 @@
 import pytest
 
 from distprobe import open_run
-from distprobe.format.attempts import RankRecord, write_rank
+from distprobe.format.attempts import AttemptRecord, RankRecord, write_attempt, write_rank
+from distprobe.format.folder import create_folder
 from tests.analysis.runs import row, write_run
 
 
@@ -89,3 +90,24 @@ def test_coverage_gives_each_unfinished_ranks_last_step_and_tensor(tmp_path):
     (attempt,) = open_run(tmp_path).coverage()
     reached = [(r.rank, r.last_step, r.last_kind, r.last_name) for r in attempt.unfinished]
     assert reached == [(0, 1, "activation", "b"), (1, 1, "activation", "a")]
+
+
+def test_a_steered_rank_owes_rows_only_from_the_switch_on(tmp_path):
+    plan = {"activations": {"kind": "activation", "ranks": "all"}}
+    steered = {"status": "running", "plan": plan, "earlier_plans": [{"until": 1, "plan": {}}]}
+    rows = activations((0, 0, "a"), (0, 1, "a"))
+    write_run(tmp_path, rows, world_size=2, ranks="0", records={0: {"plan": plan}, 1: steered})
+    assert incomplete(tmp_path) == [(1, "a")]
+
+
+def test_under_a_flight_recorder_no_rank_owes_a_probes_rows(tmp_path):
+    record = {"status": "running", "plan": {"activations": {"kind": "activation", "ranks": "all"}}}
+    write_attempt(create_folder(tmp_path), AttemptRecord(0, 2, flight_recorder=True))
+    write_run(tmp_path, activations((0, 0, "a")), world_size=2, records={0: record, 1: record})
+    assert not incomplete(tmp_path)
+
+
+def test_a_rank_that_hung_between_micro_batches_leaves_the_tensor_incomplete(tmp_path):
+    rows = [row([1.0], rank=rank, call=call) for rank, call in ((0, 0), (0, 1), (1, 0))]
+    write_run(tmp_path, rows, records={1: {"status": "running"}})
+    assert incomplete(tmp_path) == [(0, "w")]
