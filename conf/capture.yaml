@@ -4,6 +4,7 @@ defaults:
   - weights
   - model: gpt
   - corpus
+  - ops
   - _self_
 
 workload: train       # train, eval or ops; a script after -- replaces it
@@ -18,6 +19,6 @@ eval:
   windows: 16
   batch_size: 4       # windows per step, over all ranks
   dtype: float32      # float32, bfloat16, float16 or float64
-  backward: false     # add a backward pass, for gradients
+  backward: false     # add a backward pass; choosing a gradient probe does too
   perplexity: false   # also score all the data with a sliding window
   stride: null        # null: half a window

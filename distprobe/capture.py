@@ -9,11 +9,10 @@ python -m distprobe.capture workload=eval model=hf model.path=DIR data.path=val.
 
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import distprobe
@@ -21,10 +20,15 @@ from distprobe.cli.compose import CONF, compose_config
 from distprobe.cli.config_files import read_yaml
 from distprobe.cli.entrypoint import refuse, run_entrypoint
 from distprobe.cli.overrides import split_script
+from distprobe.cli.run_claim import claimed_run, pinned
 from distprobe.cli.sections import build
 from distprobe.format.errors import ConfigError
+from distprobe.format.selection import PRESETS
 from distprobe.workload.config import JobConfig
 from distprobe.workload.script import check_command, run_script
+
+# Takes the run folder, `attach` and the world, and returns an exit status if it has one.
+Workload = Callable[..., int | None]
 
 
 def _attach_keys(config: dict[str, Any]) -> dict[str, Any]:
@@ -32,18 +36,8 @@ def _attach_keys(config: dict[str, Any]) -> dict[str, Any]:
     from distprobe.probe.settings import parse_settings
 
     keys = {key: config[key] for key in read_yaml(CONF / "attach.yaml")}
-    keys["probes"] = config["probe"]
+    keys["probes"] = config.get("probe")
     return keys | {"list_names": parse_settings(**keys).list_names}
-
-
-@contextmanager
-def _run_dir(keys: dict[str, Any]) -> Iterator[Any]:
-    """The user's `run_dir`, except that listing names leaves no run behind."""
-    if not keys["list_names"]:
-        yield keys["run_dir"]
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield scratch
 
 
 def _recorded(config: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
@@ -60,56 +54,56 @@ def _capture_script(config: dict[str, Any], command: Sequence[str]) -> int:
             f"{unused[0]} is for the built-in workloads, and a script would not see it; "
             "put the script's own arguments after its name"
         )
-    with _run_dir(keys) as run_dir:
-        keys["run_dir"] = run_dir
-        with distprobe.attach(None, **keys, config={"script": list(command)}):
-            run_script(command)
+    with ExitStack() as stack:
+        if keys["list_names"]:
+            keys["run_dir"] = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(distprobe.attach(None, **keys, config={"script": list(command)}))
+        run_script(command)
     return 0
 
 
-def _eval_probes(job: JobConfig, keys: dict[str, Any]) -> JobConfig:
-    """Gradients need a backward pass: the default probes do without, and chosen ones ask for it."""
-    probes = keys["probes"]
-    if job.eval.backward:
-        return job
-    if sorted(probes) == ["activations", "grads"]:
-        keys["probes"] = {"activations": probes["activations"]}
-        return job
-    backward = any(name.endswith("grads") or name in ("health", "all") for name in probes)
-    return replace(job, eval=replace(job.eval, backward=backward))
+def _workload(config: dict[str, Any], job: JobConfig, keys: dict[str, Any]) -> Workload:
+    """The chosen workload, checked as far as it can be before the ranks meet."""
+    probes = keys["probes"] or {"grads": None}
+    if job.workload == "ops":
+        from distprobe.workload.ops import OpsConfig, run_ops
 
+        ops = build(OpsConfig, config["ops"], "ops")
+        # It prints its own verdict, from the reference probe's rows.
+        keys.update(probes={"reference": None, **probes}, merge=False)
+        return lambda folder, attach, world: run_ops(ops, attach, world)
+    data = replace(job.data, path=pinned(job.data.path))
+    job = replace(job, checkpoint=pinned(job.checkpoint), data=data)
+    if job.workload == "eval":
+        from distprobe.workload.evaluate import run_eval
 
-def _pinned(path: Path | None) -> Path | None:
-    """`runs/latest/...` as it is now, before this job's own folder becomes the latest."""
-    return path.resolve() if path and "latest" in path.parts else path
+        if any(name.endswith("grads") or name in PRESETS for name in probes):
+            job = replace(job, eval=replace(job.eval, backward=True))
+        return partial(run_eval, job)
+    from distprobe.workload.train import check_train, run_train
+
+    check_train(job)
+    return partial(run_train, job)
 
 
 def _capture_workload(config: dict[str, Any]) -> int:
     job, keys = build(JobConfig, config), _attach_keys(config)
-    from distprobe.probe.rendezvous import join_run
-    from distprobe.workload.world import choose_device, joined_world, world_size
-
-    if job.workload == "eval":
-        from distprobe.workload.evaluate import run_eval as run
-
-        job = _eval_probes(job, keys)
-    else:
-        from distprobe.workload.train import check_train
-        from distprobe.workload.train import run_train as run
-
-        check_train(job, world_size())
-    data = replace(job.data, path=_pinned(job.data.path))
-    job = replace(job, checkpoint=_pinned(job.checkpoint), data=data)
+    workload = _workload(config, job, keys)
+    from distprobe.workload.world import choose_device, joined_world
 
     def attach(model: Any, optimizer: Any = None, start_step: int = 0) -> "distprobe.Probe":
+        if keys["list_names"]:
+            # The first rank is about to exit, and remove the tokens that the others may be reading.
+            world.gather(None)
         own = {"start_step": start_step} if keys["start_step"] == "auto" else {}
         return distprobe.attach(model, optimizer, **keys | own, config=_recorded(config, keys))
 
-    with joined_world(choose_device(job.device)) as world, _run_dir(keys) as run_dir:
-        folder = join_run(run_dir)
+    with (
+        joined_world(choose_device(job.device)) as world,
+        claimed_run(keys["run_dir"], world, keep=not keys["list_names"]) as folder,
+    ):
         keys["run_dir"] = folder.root
-        run(job, folder, attach, world)
-    return 0
+        return workload(folder, attach, world) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,7 +3,7 @@
 It uses Hydra's `compose`, which leaves no global state for a script that uses Hydra itself.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,6 @@ from distprobe.cli.overrides import hydra_override, list_items, quoted, split_ov
 from distprobe.format.errors import ConfigError, suggest
 
 CONF = Path(str(files("distprobe.conf")))
-# Giving one of these keys chooses the kind of model.
-_MODEL_MARKS = {"_target_": "target", "path": "hf"}
 
 
 def config_files(name: str) -> list[Path]:
@@ -65,6 +63,29 @@ def _take_choices(user: dict[str, Any], groups: Mapping[str, list[str]]) -> dict
     return {group: choice for group, choice in choices.items() if choice not in (None, [])}
 
 
+def _dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        is_section = isinstance(value, dict) and value
+        flat |= _dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat
+
+
+def _implied_choices(values: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What the user's other keys mean for the groups, where they chose none."""
+    given = {k: v for k, v in values.items() if str(v).lower() not in ("none", "null", "false")}
+    implied = {}
+    if "model._target_" in given or "model.path" in given:
+        implied["model"] = ["target" if "model._target_" in given else "hf"]
+    if "msprobe_config" in given:
+        implied["probe"] = []
+    elif given.get("workload") == "ops":
+        implied["probe"] = ["reference"]
+    elif given.get("workload") == "eval" and "eval.backward" not in given:
+        implied["probe"] = ["activations"]
+    return implied
+
+
 def _group_overrides(
     groups: Mapping[str, list[str]], user: dict[str, Any], typed: Sequence[tuple[str, str]]
 ) -> list[str]:
@@ -75,25 +96,15 @@ def _group_overrides(
             choices[group] = [name for value in values for name in _names(value)]
             if group == "probe":
                 user[group] = {k: v for k, v in user.get(group, {}).items() if k in choices[group]}
-    if "model" in groups and "model" not in choices:
-        keys = {key for key, _ in typed} | {f"model.{key}" for key in user.get("model", {})}
-        if kinds := [kind for mark, kind in _MODEL_MARKS.items() if f"model.{mark}" in keys]:
-            choices["model"] = kinds[:1]
     for group, names in choices.items():
         options = groups[group]
         for name in names or [""]:
             if name not in options:
                 hint = suggest(name, options) or f"; choose from {', '.join(options)}"
                 raise ConfigError(f"unknown {group} {name[:80]!r}{hint}")
+    implied = _implied_choices(_dotted(user) | dict(typed))
+    choices = {group: implied[group] for group in groups.keys() & implied.keys()} | choices
     return [f"{group}=[{','.join(dict.fromkeys(names))}]" for group, names in choices.items()]
-
-
-def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}"
 
 
 def _check_keys(config: Mapping[str, Any], name: str) -> None:

@@ -75,7 +75,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def find_yaml(path: Path) -> Path | None:
     """The config file that `path` names, with or without its suffix."""
-    names = [f"{path}.yaml", f"{path}.yml", *([path] if path.suffix else [])]
+    names = [f"{path}.yaml", f"{path}.yml", *([str(path)] if path.suffix else [])]
     return next((Path(name) for name in names if Path(name).is_file()), None)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import fcntl
 import hashlib
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NoReturn
 from omegaconf import OmegaConf
 
 from distprobe.cli.compose import CONF, compose_config, config_files, group_options
-from distprobe.format.errors import ConfigError, DistprobeError
+from distprobe.format.errors import ConfigError, DistprobeError, NonFiniteError
 
 Job = Callable[[dict[str, Any]], int]
 
@@ -75,9 +76,9 @@ def _say_once(message: str) -> None:
 
 
 def refuse(error: Exception) -> int:
-    """Report bad input, and return the exit status for it."""
+    """Report why the job cannot go on, and return the exit status for it."""
     _say_once(f"distprobe: {error}")
-    return 2
+    return 1 if isinstance(error, NonFiniteError) else 2
 
 
 def run_entrypoint(
@@ -87,6 +88,9 @@ def run_entrypoint(
 
     With `runs_script`, every error but ours belongs to the user's script, and passes through.
     """
+    if not runs_script and isinstance(sys.stdout, io.TextIOWrapper):
+        # Batch jobs often run in an ASCII locale, and models write anything.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parser = _parser(name, about or "")
         flags = parser.parse_intermixed_args(argv)

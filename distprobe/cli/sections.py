@@ -1,9 +1,11 @@
 """Composed values as the workloads' frozen dataclasses, checked against their types."""
 
 import dataclasses
+import json
 import math
 import types
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -17,11 +19,15 @@ _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", st
 def _scalar(kind: type, value: Any, key: str) -> Any:
     if kind is Path:
         return Path(_scalar(str, value, key)).expanduser()
+    if kind is not str and isinstance(value, str):
+        # Quoted values and ${oc.env:...} arrive as text.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value.lower())
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
-    if kind in (float, str) and type(value) is int:
+    if kind in (float, str) and type(value) is int and abs(value) < 10**99:
         return kind(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if (isinstance(value, float) and not math.isfinite(value)) or type(value) is not kind:
         raise ConfigError(f"{key} must be {_EXPECTED[kind]}, not {repr(value)[:80]}")
     return value
 

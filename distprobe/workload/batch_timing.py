@@ -27,7 +27,7 @@ class _Windows(Dataset):
         return row[:-1], row[1:]
 
 
-def _sliced(windows: _Windows, plan: list[np.ndarray]) -> Iterator[Batch]:
+def _sliced(windows: _Windows, plan: list[list[int]]) -> Iterator[Batch]:
     for starts in plan:
         inputs, targets = zip(*(windows[start] for start in starts), strict=True)
         yield torch.stack(inputs), torch.stack(targets)
@@ -37,14 +37,14 @@ def batch_ways(
     tokens: np.ndarray, window: int, plan: list[np.ndarray]
 ) -> dict[str, Iterable[Batch]]:
     """The batches that start at `plan`, built each way."""
-    windows = _Windows(tokens, window)
+    windows, lists = _Windows(tokens, window), [starts.tolist() for starts in plan]
     return {
-        "slices": _sliced(windows, plan),
+        "slices": _sliced(windows, lists),
         "gather": (gather(tokens, starts, window) for starts in plan),
-        "loader_0_workers": DataLoader(windows, batch_sampler=plan),
+        "loader_0_workers": DataLoader(windows, batch_sampler=lists),
         # Forked workers share the mapped file; spawned ones would each be sent a copy of it.
         "loader_2_workers": DataLoader(
-            windows, batch_sampler=plan, num_workers=2, multiprocessing_context="fork"
+            windows, batch_sampler=lists, num_workers=2, multiprocessing_context="fork"
         ),
     }
 

@@ -96,7 +96,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class TrainConfig(Schedule):
-    lr: Annotated[float, Limits(0)]
+    lr: Annotated[float, Limits(0, 1e30)]
     save_every: Whole | None
 
 

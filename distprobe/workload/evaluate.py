@@ -166,7 +166,7 @@ def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) ->
     stride = config.stride or max(window // 2, 1)
     result = {
         "format_version": FORMAT_VERSION,
-        "checkpoint": origin.checkpoint,
+        "checkpoint": origin.checkpoint and origin.checkpoint.absolute(),
         "tokenizer_sha256": tokenizer.sha256,
         "dtype": config.dtype,
         "tokens": len(tokens),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from distprobe.format.errors import ConfigError, InputError
+from distprobe.format.text import read_json
 from distprobe.workload.config import GptSizes, HfModel, ModelChoice, ModelSource, TargetModel
 from distprobe.workload.gpt import GPT
 from distprobe.workload.hub import transformers_loading
@@ -45,6 +46,10 @@ def _checkpoint(path: Path) -> Path:
     if (path / "run.json").is_file():
         if latest := latest_save(path / "checkpoints"):
             return latest
+        # After an evaluation, runs/latest is its run, and still means the same weights.
+        match read_json(path / "eval.json") if (path / "eval.json").is_file() else None:
+            case {"checkpoint": str(evaluated)}:
+                return Path(evaluated)
         raise InputError(f"the run {path} has no built-in checkpoint; give checkpoint=PATH")
     return latest_save(path) or path
 
@@ -97,7 +102,7 @@ def _check_keys(
     origin: Origin, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]
 ) -> list[str]:
     """Refuse weights that do not fit the model, or return a note on those that the user allows."""
-    path = origin.checkpoint or getattr(origin.model, "path", "")
+    path = origin.checkpoint or vars(origin.model)["path"]
     if shapes := _listed(misshapen):
         raise InputError(f"{path} does not fit the model: {shapes}; check the model keys")
     kinds = {"missing": _listed(missing), "unexpected": _listed(unexpected)}

@@ -11,6 +11,7 @@ from distprobe.workload.config import TokensConfig
 from distprobe.workload.corpus import Split, corpus_splits
 from distprobe.workload.records import FORMAT_VERSION
 from distprobe.workload.token_files import (
+    MANIFEST,
     is_token_folder,
     manifest_tokenizer,
     map_tokens,
@@ -26,19 +27,19 @@ _DEFAULT_WINDOW = 64
 
 def _build(job: TokensConfig, splits: dict[str, Split]) -> None:
     """Fill `job.output`. Building the same tokens again is fine; replacing others is not."""
-    output = job.output.resolve()
-    taken = ConfigError(f"output {job.output} holds other files; choose a new folder, or remove it")
-    if (
-        not is_token_folder(output)
-        and output.exists()
-        and (output.is_file() or any(output.iterdir()))
-    ):
+    output = job.output
+    taken = ConfigError(f"output {output} holds other files; choose a new folder, or remove it")
+    if output.is_file() or (any(output.glob("[!.]*")) and not is_token_folder(output)):
         raise taken
     tokenizer = load_tokenizer(job.tokenizer) if job.tokenizer else None
-    with staging_folder(output.parent) as staged:
+    # A folder that exists may be a mount point, so it is filled and not replaced.
+    with staging_folder(output if output.exists() else output.parent) as staged:
         write_tokens(staged, splits, tokenizer, job.data)
-        if not is_token_folder(output):
+        if not output.exists():
             staged.rename(output)
+        elif not is_token_folder(output):
+            for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):
+                path.rename(output / path.name)
         elif read_manifest(output) != read_manifest(staged):
             raise taken
 

@@ -20,12 +20,12 @@ from distprobe.workload.models import Origin, find_origin, load_model
 from distprobe.workload.parallel import parallelize, plan_grid
 from distprobe.workload.saves import Progress, latest_save, restore_optimizer, write_save
 from distprobe.workload.token_files import map_tokens, read_manifest
-from distprobe.workload.world import World
+from distprobe.workload.world import World, world_size
 
 
-def check_train(job: JobConfig, world_size: int) -> None:
+def check_train(job: JobConfig) -> None:
     """Refuse what can be refused before any rank has started."""
-    dp_size = plan_grid(job.parallel, world_size).dp_size
+    dp_size = plan_grid(job.parallel, world_size()).dp_size
     if job.train.batch_size < dp_size:
         raise ConfigError(
             f"train.batch_size={job.train.batch_size} is shared by {dp_size} data-parallel ranks, "
@@ -71,7 +71,8 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
     if first_step >= config.max_steps:
         done = f"{origin.checkpoint} has finished {first_step} steps already"
         if own_save:
-            return world.say(done)
+            world.say(done)
+            return
         raise ConfigError(f"{done}; set train.max_steps, which counts from step 0, above that")
 
     source, tokenizer = prepare_tokens(
@@ -126,4 +127,3 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
                 path = write_save(folder.checkpoints, model, optimizer, progress, source, world)
                 probe.checkpoint(path)
                 world.say(f"saved {path}")
-    return None

@@ -1,11 +1,16 @@
 """Command lines and config files, as users write them."""
 
+import io
+import sys
+
 import pytest
 import yaml
 
 from distprobe import capture, generate, merge, tokens
 from distprobe.cli.compose import compose_config, group_options
+from distprobe.cli.sections import build
 from distprobe.format.selection import PRESETS, PROBES
+from distprobe.workload.config import JobConfig
 from tests.workload.jobs import SAVED_AS, SMALL, refusal
 
 ENTRYPOINTS = [capture, merge, generate, tokens]
@@ -17,7 +22,7 @@ def composed(capsys, *arguments):
 
 
 def test_every_probe_and_preset_has_a_file():
-    assert set(group_options("capture")["probe"]) >= {*PROBES, *PRESETS}
+    assert set(group_options("capture")["probe"]) == {*PROBES, *PRESETS}
 
 
 @pytest.mark.parametrize(
@@ -29,12 +34,17 @@ def test_every_probe_and_preset_has_a_file():
         (["+probe=[params, grads]"], ["params", "grads"]),
         (["probe=params,grads"], ["params", "grads"]),
         (["+probe=params", "+probe=grads"], ["params", "grads"]),
+        (["workload=ops"], ["reference"]),
+        (["workload=eval"], ["activations"]),
+        (["workload=eval", "eval.backward=true"], ["grads", "activations"]),
+        (["msprobe_config=config.json"], []),
+        (["msprobe_config=config.json", "+probe=[grads,activations]"], ["grads", "activations"]),
         (["probe.grads.steps=3"], ["grads", "activations"]),
         (["+probe=health", "probe.grads.steps=3"], ["health", "grads"]),
     ],
 )
 def test_probes_are_chosen_in_any_spelling(arguments, probes):
-    assert list(compose_config("capture", arguments)["probe"]) == probes
+    assert list(compose_config("capture", arguments).get("probe", [])) == probes
 
 
 @pytest.mark.parametrize(
@@ -70,6 +80,19 @@ def test_values_arrive_as_they_were_typed(argument, value):
 )
 def test_a_prompt_is_always_text(text):
     assert compose_config("generate", [f"prompt={text}"])["prompt"] == text
+
+
+def test_numbers_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("STEPS", "1e3")
+    config = compose_config("capture", ["train.max_steps=${oc.env:STEPS}", "eval.backward='True'"])
+    job = build(JobConfig, config)
+    assert (job.train.max_steps, job.eval.backward) == (1000, True)
+
+
+def test_output_survives_an_ascii_terminal(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert capture.main(["--cfg", "job", "run_dir=é"]) == 0
+    assert b"run_dir: \\xe9" in sys.stdout.buffer.getvalue()
 
 
 CONFIG = """\
@@ -184,6 +207,13 @@ def test_a_misspelt_pattern_stops_the_job_before_step_0(tmp_path, capsys):
     error = refusal(capture.main, capsys, *SMALL, "include=layer.*", f"run_dir={tmp_path}")
     assert "did you mean 'layers.*'" in error
     assert not list(tmp_path.rglob("*.parquet"))
+
+
+def test_stopping_on_a_nan_exits_1_with_its_message(tmp_path, capsys):
+    job = [*SMALL, "stop_on_nan=true", "train.lr=1e30", f"run_dir={tmp_path}"]
+    assert capture.main(job) == 1
+    assert "stop_on_nan" in capsys.readouterr().err
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_a_batch_too_small_for_the_ranks_is_refused_before_they_meet(monkeypatch, capsys):

@@ -32,7 +32,7 @@ def test_the_readme_command_leaves_a_run_that_pandas_and_duckdb_read(tmp_path):
     grads = shards[shards.kind == "grad"]
     assert len(grads) == 8 * 20 * 45 and set(grads["rank"]) == set(range(8))
     query = f"select count(*) from '{run}/shards/**/*.parquet'"
-    assert duckdb.sql(query).fetchone() == (len(shards),)
+    assert duckdb.sql(query).fetchall() == [(len(shards),)]
     summary = pd.read_parquet(run / "summary.parquet")
     assert summary.query("kind == 'grad'")[["complete", "replicas_agree"]].all(axis=None)
     losses = summary.query("name == 'loss'").sort_values("step")["mean"].tolist()
@@ -103,8 +103,8 @@ def check(*command, cwd):
     assert job.returncode == 0, job.stdout + job.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
+@pytest.mark.parametrize(("source", "ranks"), [("wheel", 2), ("git", 1)])
+def test_the_installed_package_runs_outside_the_checkout(tmp_path, source, ranks):
     copy, site = tmp_path / "source", tmp_path / "site"
     for name in ("distprobe", "conf", "launch"):
         shutil.copytree(CHECKOUT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -134,6 +134,6 @@ def test_the_installed_package_runs_outside_the_checkout(tmp_path, source):
         "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f)]"
     )
     keys = ["+probe=grads", "train.max_steps=2"]
-    job = torchrun(tmp_path, 2, "-m", "distprobe.capture", *keys, env={"PYTHONPATH": str(site)})
+    job = torchrun(tmp_path, ranks, "-m", "distprobe.capture", *keys, env={"PYTHONPATH": str(site)})
     assert job.returncode == 0, job.stderr
     assert pd.read_parquet(tmp_path / "runs/latest/checkpoints.parquet").matches_live.all()

@@ -172,10 +172,14 @@ def test_a_restarted_job_resumes_its_own_last_checkpoint(tmp_path, token_folder,
     assert set(zip(rows.attempt, rows.step, strict=True)) == {(0, 0), (0, 1), (1, 2), (1, 3)}
 
 
-def test_runs_latest_names_the_run_before_this_one(tmp_path, token_folder, monkeypatch):
+def test_runs_latest_stands_for_the_last_weights(tmp_path, token_folder, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run(*SMALL, f"data.path={token_folder}", "train.max_steps=2")
-    run(*SMALL, f"data.path={token_folder}", "checkpoint=runs/latest")
+    job = [*SMALL, f"data.path={token_folder}", "checkpoint=runs/latest"]
+    refusal(capture.main, capsys, *job, "include=typo")
+    assert len(list(tmp_path.glob("runs/2*"))) == 1
+    run(*job, "workload=eval")
+    run(*job)
     assert set(pd.read_parquet("runs/latest/shards").step) == {2, 3}
 
 
