@@ -148,10 +148,8 @@ def main() -> int:
         "masked rms": ("isfinite, select, rms and abs-max", partial(masked_rms, x)),
         "small": ("five reductions with `.item()`", partial(five_reductions, *small)),
     }
-    print(
-        f"{len(x):,} elements on {args.device}, {args.threads} thread(s), torch {torch.__version__}\n"
-    )
-    print("| case | time | against | its time | ratio | target |\n|---|---|---|---|---|---|")
+    print(f"{len(x):,} elements, {args.device}, threads: {args.threads}, torch {torch.__version__}")
+    print("\n| case | time | against | its time | ratio | target |\n|---|---|---|---|---|---|")
     missed = 0
     for case in cases(x, [Piece(tensor) for tensor in small], args.device):
         name, baseline = baselines[case.against]

@@ -51,18 +51,17 @@ def _moments(head: np.ndarray, unit: np.ndarray) -> dict[str, pa.Array]:
     finite = head[:, record.NUMEL] - head[:, record.NAN] - head[:, record.INF]
     low, high = head[:, record.MIN] + 0.0, head[:, record.MAX] + 0.0  # no -0.0
     constant = low == high
-    mean = np.where(constant, low, head[:, record.SUM] / finite * unit)
-    std = np.where(constant, 0.0, np.sqrt(np.maximum(head[:, record.M2], 0) / finite) * unit)
-    rms = np.hypot(mean, std)
+    total, m2 = head[:, record.SUM], head[:, record.M2]
+    squares = np.maximum(m2 + total * (total / finite), 0)
     moments = {
         "min": low,
         "max": high,
         "abs_max": np.maximum(abs(low), abs(high)),
-        "mean": mean,
+        "mean": np.where(constant, low, total / finite * unit),
         "abs_mean": np.where(constant, abs(low), head[:, record.ABS_SUM] / finite * unit),
-        "std": std,
-        "rms": rms,
-        "l2": rms * np.sqrt(finite),
+        "std": np.where(constant, 0.0, np.sqrt(np.maximum(m2, 0) / finite) * unit),
+        "rms": np.where(constant, abs(low), np.sqrt(squares / finite) * unit),
+        "l2": np.sqrt(squares) * unit,
     }
     valid = pa.py_buffer(np.packbits(finite > 0, bitorder="little"))
     return {name: _array(values, valid) for name, values in moments.items()}

@@ -79,7 +79,7 @@ def start(
     parts = min(max(numel // PART, 1), MAX_PARTS)
     cuts = [numel * part // parts & -LANES for part in range(parts)] + [numel]
     outs = np.zeros((parts, width))
-    tasks += [functools.partial(reduce, *cuts[at : at + 2], outs[at]) for at in range(parts)]
+    tasks += [functools.partial(reduce, cuts[at], cuts[at + 1], outs[at]) for at in range(parts)]
     return outs if parts > 1 else outs[0]
 
 

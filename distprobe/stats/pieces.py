@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -189,7 +190,8 @@ def inverse(scale: float | Tensor, device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 def host_inverse(scale: float) -> float:
-    return inverse(scale, torch.device("cpu")).item()
+    with np.errstate(all="ignore"):
+        return float(np.float32(1 / np.float64(scale)))
 
 
 def byte_table(dtype: torch.dtype) -> list[int]:

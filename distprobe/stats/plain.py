@@ -27,9 +27,9 @@ def reduce(piece: Piece, options: StatsOptions) -> Tensor:
     wide = dtype in pieces.WIDE
     inverse = None if piece.scale is None else pieces.inverse(piece.scale, tensor.device)
     if tensor.is_sparse:
-        tensor = tensor.coalesce()
-        chunks = partial(_sparse_chunks, tensor, piece.region, limit)
-        absent = tensor.numel() - tensor.values().numel()
+        places, stored = _summed(tensor)
+        chunks = partial(_sparse_chunks, places, stored, tensor.shape, piece.region, limit)
+        absent = tensor.numel() - len(stored)
     else:
         pieces.check_storage(tensor, pieces.reach_of(tensor.shape, tensor.stride()))
         chunks, absent = partial(_dense_chunks, tensor, piece.region, limit), 0
@@ -179,19 +179,28 @@ def _cut(offset: int, index: int, axes: tuple[Axis, ...], limit: int) -> Iterato
             yield pieces.Box(*corner, (Axis(min(rows, size - row), stride, step), *axes[1:]))
 
 
-def _sparse_chunks(tensor: Tensor, region: Region | None, limit: int) -> Chunks:
-    if not tensor.values().numel():
-        return
-    first, dims = pieces.placed(tensor.shape, region)
-    values, sparse_dim = tensor.values().reshape(-1), tensor.sparse_dim()
+def _summed(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's distinct indices, and their values, flat."""
+    coalesced = sparse.coalesce()
+    places, values = coalesced.indices(), coalesced.values()
+    if sparse.sparse_dim() == 1 and not sparse.is_coalesced():
+        # coalesce adds repeated rows in another order than to_dense, and so rounds differently.
+        values = sparse.index_select(0, places[0]).to_dense()
+    return places, values.reshape(-1)
+
+
+def _sparse_chunks(
+    places: Tensor, values: Tensor, shape: torch.Size, region: Region | None, limit: int
+) -> Chunks:
+    first, dims = pieces.placed(shape, region)
     for start in range(0, len(values), limit):
-        rest = torch.arange(start, min(start + limit, len(values)), device=tensor.device)
+        rest = torch.arange(start, min(start + limit, len(values)), device=values.device)
         index = torch.full_like(rest, first)
-        for dim in reversed(range(tensor.dim())):
-            if dim < sparse_dim:
-                local = tensor.indices()[dim][rest]
+        for dim in reversed(range(len(shape))):
+            if dim < len(places):
+                local = places[dim][rest]
             else:
-                local, rest = rest % tensor.shape[dim], rest // tensor.shape[dim]
+                local, rest = rest % shape[dim], rest // shape[dim]
             spans, step = dims[dim]
             position = 0
             for begin, length in spans:

@@ -49,14 +49,14 @@ def from_record(values: np.ndarray, options: StatsOptions) -> TensorStats:
     unit, finite = 2.0**exponent, numel - n_nan - n_inf
     moments: tuple = (None,) * 8
     if finite:
+        squares = max(m2 + total * (total / finite), 0.0)
         if low == high:
-            mean, abs_mean, std = low + 0.0, abs(low), 0.0
+            mean, abs_mean, std, rms = low + 0.0, abs(low), 0.0, abs(low)
         else:
             mean, abs_mean = total / finite * unit, abs_total / finite * unit
-            std = math.sqrt(max(m2, 0.0) / finite) * unit
-        rms = math.hypot(mean, std)
+            std, rms = math.sqrt(max(m2, 0.0) / finite) * unit, math.sqrt(squares / finite) * unit
         extremes = low + 0.0, high + 0.0, max(abs(low), abs(high))
-        moments = (*extremes, mean, abs_mean, std, rms, rms * math.sqrt(finite))
+        moments = (*extremes, mean, abs_mean, std, rms, math.sqrt(squares) * unit)
     hist_exp = hist_count = bounds = bound_counts = sketch = None
     if options.histogram:
         bins = values[end:]

@@ -29,7 +29,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="set DISTPROBE_TEST_DEVIC
 
 
 def in_triton(scenario):
-    """Triton picks its interpreter when it is imported, so each scenario has a process."""
+    """Triton picks its interpreter when it is imported, so each scenario imports it afresh."""
     env = {"TRITON_INTERPRET": str(int(DEVICE == "cpu"))}
     return run_ranks(_enter, 1, scenario, process_group=False, env=env)[0]
 

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from distprobe.stats import Piece, Region, StatsOptions, measure, tensor_stats
-from tests.stats.oracle import normal
+from tests.stats.oracle import normal, words
 
 VALUES = [1.0, -2.5, 0.0, -0.0, 0.15625, math.inf]
 GOLDEN = [
@@ -127,3 +128,15 @@ def test_the_sketch_of_a_sum_is_the_sum_of_the_sketches(stats_of):
     terms = [normal(3000, seed=seed) for seed in range(4)]
     total = np.sum([stats_of(term).sketch for term in terms], axis=0)
     assert stats_of(sum(terms)).sketch == pytest.approx(total, abs=1e-4)
+
+
+def test_the_code_in_the_manual_gives_the_same_hashes(stats_of):
+    page = (Path(__file__).parents[2] / "docs" / "hashes.md").read_text()
+    manual = {}
+    exec(page.split("```python")[1].split("```")[0], manual)
+    for tensor, wide in ((normal(99), False), (normal(99).double(), True)):
+        stats = stats_of(tensor, Region((2**41,), (((2**40 + 5, 99),),)))
+        indices = range(2**40 + 5, 2**40 + 104)
+        assert stats.fingerprint == manual["fingerprint"](words(tensor), indices, wide)
+        assert stats.sketch == pytest.approx(manual["sketch"](tensor.tolist(), indices))
+    assert all(f"`{row[2]}`" in page for row in GOLDEN)

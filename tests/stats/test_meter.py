@@ -110,7 +110,7 @@ def test_the_cpu_kernel_makes_no_copy():
 def test_tensor_stats_gives_the_columns_as_attributes():
     stats = distprobe.tensor_stats(torch.tensor([3.0, -4.0, math.nan]), bounds=np.array([0]))
     assert [field.name for field in dataclasses.fields(stats)] == STATISTICS.names
-    assert (stats.l2, stats.n_nan, stats.bound_counts) == (pytest.approx(5), 1, [1, 1])
+    assert (stats.l2, stats.n_nan, stats.bound_counts) == (5, 1, [1, 1])
 
 
 @pytest.mark.filterwarnings("ignore")

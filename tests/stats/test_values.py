@@ -98,8 +98,8 @@ def test_a_complex_tensor_is_its_real_and_imaginary_parts(stats_of):
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_a_sparse_gradient_counts_as_its_dense_form(stats_of):
     weight = normal(50, 9).requires_grad_()
-    rows = torch.nn.functional.embedding(torch.tensor([4, 40, 4, 7]), weight, sparse=True)
-    rows.backward(normal(4, 9, seed=1) * (normal(4, 9) > 0))
+    rows = torch.nn.functional.embedding(torch.arange(200) ** 2 % 50, weight, sparse=True)
+    rows.backward(normal(200, 9, seed=1) * (normal(9) > 0))
     assert not weight.grad.is_coalesced()
     dense = weight.grad.to_dense()
     for tensor in (weight.grad, dense.to_sparse(), dense.to_sparse_csr()):
