@@ -56,7 +56,7 @@ def _print(diagnosis: Diagnosis, path: str) -> None:
         style = "bold red" if finding.severity == "error" else "bold yellow"
         say(f"{finding.severity} {_headline(finding)}", style)
         _print_under("evidence", finding.evidence)
-        _print_under("led to", map(_headline, finding.consequences))
+        _print_under("then", map(_headline, finding.consequences))
         _print_under("likely", finding.causes)
         say(f"  {'look':<9} {finding.command(path)}")
         say()

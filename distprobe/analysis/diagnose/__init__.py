@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from distprobe.analysis.diagnose.case import Case, Rule
+from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Rule
 from distprobe.analysis.diagnose.findings import Diagnosis, Finding, Skipped
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.diagnose.wording import count, numbered
@@ -18,6 +19,7 @@ __all__ = ["THRESHOLDS", "Diagnosis", "Finding", "Skipped", "check_thresholds", 
 
 THRESHOLDS = {f"{rule.name}.{key}": value for rule in RULES for key, value in rule.limits.items()}
 _BY_NAME = {rule.name: rule for rule in RULES}
+_SOON = 10
 
 
 def check_thresholds(given: Mapping[str, Any]) -> dict[str, float]:
@@ -38,10 +40,14 @@ def check_thresholds(given: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _explains(root: Finding, other: Finding) -> bool:
-    if (root.severity, other.severity) == ("warning", "error") or root.rule == other.rule:
+    if other.rule not in _BY_NAME[root.rule].explains or None in (root.step, other.step):
         return False
-    follows = other.step is None or root.step is None or other.step >= root.step
-    return follows and not {"*", other.rule}.isdisjoint(_BY_NAME[root.rule].explains)
+    later = (other.step or 0) - (root.step or 0)
+    if root.severity == "error":
+        return later >= 0
+    # A suspicion hides no error, nor what comes long after it, unless it is of a lasting state.
+    lasting = root.rule in SYMPTOMS
+    return other.severity == "warning" and later >= 0 and (lasting or later <= _SOON)
 
 
 def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -95,11 +101,11 @@ def _apply(rule: Rule, case: Case, thresholds: Mapping[str, float]) -> list[Find
 def diagnose(run: "Run", thresholds: Mapping[str, Any] | None = None) -> Diagnosis:
     """What went wrong in `run`."""
     checked = check_thresholds(thresholds or {})
-    case = Case(run)
     findings, skipped = [], []
-    for rule in RULES:
-        findings += (found := _apply(rule, case, checked))
-        lacking = rule.needs(case) if callable(rule.needs) else case.lacks(rule.needs)
-        if lacking and not found:
-            skipped.append(Skipped(rule.name, ", ".join(lacking)))
+    with closing(Case(run)) as case:
+        for rule in RULES:
+            findings += (found := _apply(rule, case, checked))
+            lacking = rule.needs(case) if callable(rule.needs) else case.lacks(rule.needs)
+            if lacking and not found:
+                skipped.append(Skipped(rule.name, ", ".join(lacking)))
     return Diagnosis(fold(findings), tuple(skipped), tuple(_notes(case)))

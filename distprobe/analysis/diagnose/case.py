@@ -26,9 +26,10 @@ class Case:
         run.sql(read_sql("diagnose/sql/views"))
         source = "rows_of_shards" if self.has_shards else "rows_of_summary"
         run.sql(f"CREATE OR REPLACE TEMP VIEW rank_rows AS FROM {source}")
-        kinds = run.sql("SELECT kind, count(sketch) > 0 AS sketch FROM summary GROUP BY kind")
-        self.kinds = frozenset(kinds["kind"].to_pylist())
-        self.has_sketches = any(kinds["sketch"].to_pylist())
+        (contents,) = self.rows("contents")
+        self.kinds = frozenset(contents["kinds"] or ())
+        self.has_sketches = bool(contents["has_sketches"])
+        self.has_float16 = bool(contents["has_float16"])
 
     def rows(self, name: str, *sources: Mapping[str, Any], **more: Any) -> list[Row]:
         """The result of sql/`name`.sql. Each `$key` in it comes from `sources` or `more`."""
@@ -36,6 +37,10 @@ class Case:
         known = {key: value for source in (*sources, more) for key, value in source.items()}
         params = {key: known[key] for key in re.findall(r"\$([a-z_]+)", query)}
         return list(self.run.sql(query, params or None).to_pylist())
+
+    def close(self) -> None:
+        """Free the tables that were made for the rules."""
+        self.run.sql("DROP TABLE tensor_rows; DROP TABLE IF EXISTS gradient_sums")
 
     def lacks(self, needs: Iterable[str]) -> list[str]:
         """Those of `Rule.needs` that the run does not meet."""
@@ -59,7 +64,7 @@ class Rule:
     needs: tuple[str, ...] | Callable[[Case], list[str]]
     # The likely causes, for findings that name none of their own.
     causes: tuple[str, ...]
-    # The rules whose findings, from the same step on, are consequences of this one's. "*" is all.
+    # The rules whose findings, from the same step on, are consequences of this one's.
     explains: tuple[str, ...] = ()
     # The thresholds that users can set, with their defaults.
     limits: Limits = field(default_factory=dict)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from distprobe.analysis.diagnose.case import Case, Limits, Row, Rule, finding
+from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.diagnose.wording import count, numbered, on_ranks, tensor
 
@@ -75,6 +75,8 @@ def _evidence(case: Case, first: Row, later: list[Row]) -> Iterator[str]:
 
 
 def _find(case: Case, limits: Limits) -> Iterator[Finding]:
+    if not case.run.sql("SELECT 1 FROM rank_rows WHERE n_nan + n_inf > 0 LIMIT 1"):
+        return
     rows = case.rows("non_finite", stuck=_stuck_from(case, limits))
     if not rows:
         return
@@ -103,6 +105,9 @@ NON_FINITE = Rule(
     _find,
     needs=("grads|activations|local_grads|unclipped_grads|activation_grads|params|updates",),
     causes=_BACKWARD,
-    explains=("*",),
+    explains=(
+        *("replica_drift", "unsynced_grads", "bad_reduction", "stale_grads", "wrong_result"),
+        *("no_gradient", "not_updated", "missing_rank", *SYMPTOMS),
+    ),
     limits={"scale_drop": 32},
 )

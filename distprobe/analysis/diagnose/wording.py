@@ -50,7 +50,7 @@ def count(amount: int, noun: str) -> str:
 
 def likewise(rows: Sequence[Row]) -> str:
     """A line that names the tensors after the first, or nothing if there are none."""
-    names = [name for name in dict.fromkeys(row["name"] for row in rows)][1:]
+    names = list(dict.fromkeys(row["name"] for row in rows))[1:]
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
     return f"likewise {', '.join(names[:3])}{more}" if names else ""
 

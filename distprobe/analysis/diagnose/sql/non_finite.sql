@@ -17,7 +17,7 @@ WITH bad AS (
     SELECT *, bool_or(harmful) OVER (PARTITION BY step) AS step_harmed FROM unscaled
 ), history AS (
     SELECT kind, name, slot, first_rank, min(step) AS first_step
-    FROM latest SEMI JOIN bad USING (kind, name, slot, first_rank) GROUP BY ALL
+    FROM tensor_rows SEMI JOIN bad USING (kind, name, slot, first_rank) GROUP BY ALL
 ), masks AS (
     -- A mask, or a marker of missing data, is non-finite by habit and does no harm. In a run that
     -- fails at once, it is known by its name, or by a finite output that comes after it.
@@ -25,7 +25,7 @@ WITH bad AS (
     FROM judged j JOIN history USING (kind, name, slot, first_rank)
     JOIN captured_steps s USING (step)
     LEFT JOIN (
-        SELECT step, first_rank, max(seq) AS last_finite FROM latest
+        SELECT step, first_rank, max(seq) AS last_finite FROM tensor_rows
         WHERE kind = 'activation' AND n_nan + n_inf = 0 GROUP BY ALL
     ) USING (step, first_rank)
     WHERE NOT harmful

@@ -1,4 +1,4 @@
--- What the rules' queries share. `rank_rows` is one of the two views below.
+-- What the rules' queries share. `rank_rows` is `rows_of_shards` or `rows_of_summary`.
 
 -- The order in which a fault spreads through one step.
 CREATE OR REPLACE TEMP MACRO phase(kind) AS CASE
@@ -24,13 +24,6 @@ SELECT attempt, step, rank, kind, name, slot, call, seq, first_rank, dp_rank, la
     n_nan, n_inf, abs_max, rms, std, fingerprint, loss_scale
 FROM latest_shards;
 
--- Without shards, a tensor's summary stands for its worst rank.
-CREATE OR REPLACE TEMP VIEW rows_of_summary AS
-SELECT attempt, step, if(layout = 'local' OR n_ranks = 1, worst_rank, NULL) AS rank, kind, name,
-    slot, 0 AS call, seq, first_rank, NULL::INTEGER AS dp_rank, layout, numel, n_nan, n_inf,
-    abs_max, if(layout = 'local', rank_rms_max, rms) AS rms, std, fingerprint, loss_scale
-FROM latest;
-
 -- Steps that continue each other share an era. One ends where a rerun stopped short of the
 -- attempt before it. A step is `sound` if its gradients are finite, so no scaler skipped it.
 CREATE OR REPLACE TEMP TABLE captured_steps AS
@@ -44,3 +37,15 @@ WITH steps AS (
 SELECT step, attempt, loss_scale, sound, has_gradients,
     count(*) FILTER (breaks) OVER (ORDER BY step) AS era
 FROM steps;
+
+-- Nearly every rule reads the summary's narrow columns, so they are decoded once.
+CREATE OR REPLACE TEMP TABLE tensor_rows AS
+SELECT l.* EXCLUDE (sketch, hist_exp, hist_count, bounds, bound_counts), sound, era
+FROM latest l JOIN captured_steps USING (attempt, step) WHERE phase(kind) IS NOT NULL;
+
+-- Without shards, a tensor's summary stands for its worst rank.
+CREATE OR REPLACE TEMP VIEW rows_of_summary AS
+SELECT attempt, step, if(layout = 'local' OR n_ranks = 1, worst_rank, NULL) AS rank, kind, name,
+    slot, 0 AS call, seq, first_rank, NULL::INTEGER AS dp_rank, layout, numel, n_nan, n_inf,
+    abs_max, if(layout = 'local', rank_rms_max, rms) AS rms, std, fingerprint, loss_scale
+FROM tensor_rows;

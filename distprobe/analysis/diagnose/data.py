@@ -1,0 +1,88 @@
+"""`duplicate_data` and `replayed_data`: batches that repeat across ranks, or over time."""
+
+from collections.abc import Iterator
+
+from distprobe.analysis.diagnose.case import Case, Limits, Rule, finding
+from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.wording import count, numbered, over_ranks, over_steps, tensor
+
+
+def _share_gradients(case: Case) -> bool:
+    """Whether ranks of an unknown layout are data-parallel, as far as their gradients show."""
+    query = "SELECT bool_and(rank_rms_min = rank_rms_max) FROM tensor_rows WHERE kind = 'grad'"
+    return bool(case.run.sql(query)[0][0].as_py())
+
+
+def _duplicates(case: Case, limits: Limits) -> Iterator[Finding]:
+    kind = "input" if "input" in case.kinds else "activation"
+    rows = case.rows(
+        "duplicate_data" if case.has_shards else "duplicate_summary", limits, kind=kind
+    )
+    # An early output may be the same for any batch, as an embedding of positions is.
+    if not rows or (kind == "activation" and not _all_outputs_alike(case, rows[0]["step"])):
+        return
+    first = rows[0]
+    if not (first["dp_known"] or _share_gradients(case)):
+        return
+    same = ("step", "name", "slot", "first_rank")
+    ranks = [r for row in rows if all(row[k] == first[k] for k in same) for r in row["ranks"]]
+    who = f"data-parallel {numbered('rank', ranks)}" if ranks else "all data-parallel ranks"
+    what = "the same batch" if first["whole_batch"] else f"the same {first['slot']}"
+    certain = first["whole_batch"] and first["varies"] and first["dp_known"]
+    yield finding(
+        first,
+        "error" if certain else "warning",
+        f"{who} get {what}",
+        f"{tensor(first)} is equal on them in {count(first['n_steps'], 'captured step')} in a row",
+        "" if first["varies"] else "it is not seen to change, so this may be meant",
+        ""
+        if first["dp_known"]
+        else "the layout is not known; tensor-parallel ranks do share a batch",
+        ranks=ranks,
+        query=over_ranks(case, first, "dp_rank, fingerprint"),
+    )
+
+
+def _all_outputs_alike(case: Case, step: int) -> bool:
+    query = (
+        "SELECT bool_and(rank_rms_min = rank_rms_max) FROM tensor_rows"
+        " WHERE kind = 'activation' AND step = ?"
+    )
+    return bool(case.run.sql(query, [step])[0][0].as_py())
+
+
+def _replays(case: Case, limits: Limits) -> Iterator[Finding]:
+    if "input" not in case.kinds:
+        return
+    for row in case.rows("replayed_data", limits, has_shards=case.has_shards):
+        resumed = row["across_attempts"]
+        steps = f"steps {row['step']}-{row['last_step']}"
+        yield finding(
+            row,
+            "warning",
+            f"{steps} repeat the batches from step {row['source_step']} on, in the same order",
+            f"{tensor(row)} has the same fingerprints in {count(row['n_steps'], 'captured step')}",
+            f"the repeat begins in attempt {row['attempt']}, after a restart" if resumed else "",
+            causes=("the resume did not restore the data loader's position",) if resumed else (),
+            query=over_steps(row | {"step": row["source_step"]}, "attempt, fingerprint"),
+        )
+
+
+DUPLICATE_DATA = Rule(
+    "duplicate_data",
+    _duplicates,
+    needs=("inputs", "shards"),
+    causes=("the data loader has no DistributedSampler", "every rank seeds its data alike"),
+    explains=("replayed_data",),
+    limits={"steps": 3},
+)
+REPLAYED_DATA = Rule(
+    "replayed_data",
+    _replays,
+    needs=("inputs",),
+    causes=(
+        "DistributedSampler.set_epoch is never called",
+        "the data is not shuffled, or is seeded anew for each epoch",
+    ),
+    limits={"steps": 3},
+)
