@@ -16,6 +16,7 @@ from distprobe.checkpoint.problems import (
     Unreadable,
     corrupt,
     count,
+    parsing,
     recording,
     some,
     truncated,
@@ -24,6 +25,7 @@ from distprobe.checkpoint.safetensors_file import is_safetensors, read_safetenso
 from distprobe.checkpoint.stored import Checksum, Parsed, Stored
 from distprobe.checkpoint.torch_file import is_torch_file, read_torch_file
 from distprobe.checkpoint.window import Window, open_window
+from distprobe.checkpoint.zip_file import read_archive
 from distprobe.format.errors import InputError
 from distprobe.format.text import read_text
 
@@ -47,8 +49,9 @@ _TORCH_BIN = r"(^|/)((.*pytorch_|adapter_)?model(\W[^/]*)?|training_args|optimiz
 READERS = (
     Reader("safetensors", r"\.safetensors$", is_safetensors, read_safetensors),
     Reader("torch", rf"\.(pt|pth|ckpt|pth\.tar)$|{_TORCH_BIN}", is_torch_file, read_torch_file),
+    Reader("zip", r"\.npz$", lambda _: False, read_archive),
 )
-_NEEDS_CONTENT = re.compile(r"\.(safetensors|pt|pth|ckpt|bin|json|model|metadata)$", re.I)
+_NEEDS_CONTENT = re.compile(r"\.(safetensors|pt|pth|ckpt|bin|npz|json|model|metadata)$", re.I)
 _HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error|h1|title)", re.I)
 
 
@@ -77,6 +80,12 @@ def _refuse_stand_ins(name: str, window: Window) -> None:
         raise truncated("the file is empty")
     if (_NEEDS_CONTENT.search(name) or name.endswith(".distcp")) and _HTML.match(head):
         raise Unreadable("corrupt", "it is an HTML or XML error page; download the file again")
+
+
+def _refuse_absurd(parsed: Parsed, size: int) -> None:
+    claimed = sum({tensor.identity: tensor.nbytes for tensor in parsed.tensors}.values())
+    if claimed > MAX_EXPANSION * size + EXPANSION_ALLOWANCE:
+        raise corrupt(f"its tensors claim {claimed:,} bytes, and only {size:,} are stored")
 
 
 def _json_keys(path: Path) -> list[str] | None:
@@ -109,9 +118,7 @@ def _read_file(contents: Contents, name: str) -> Parsed | None:
         if readers:
             contents.formats[name] = readers[0].format
             parsed = readers[0].read(window)
-            claimed = sum({tensor.identity: tensor.nbytes for tensor in parsed.tensors}.values())
-            if claimed > MAX_EXPANSION * window.size + EXPANSION_ALLOWANCE:
-                raise corrupt(f"its tensors claim {claimed:,} bytes and it has {window.size:,}")
+            _refuse_absurd(parsed, window.size)
             if not re.search(readers[0].names, name, re.I) and name.endswith(".safetensors"):
                 raise corrupt("torch.save wrote it, so it will not load as safetensors")
             return parsed
@@ -156,7 +163,9 @@ def _read_dcp_folders(contents: Contents) -> None:
         elif metadata and not faulty.intersection(metadata):
             parsed = read_dcp(metadata, contents.files)
             parsed.problems = [p for p in parsed.problems if p.path not in faulty]
-            _take(contents, parsed, metadata[0], main)
+            with recording(contents.problems, metadata[0]):
+                _refuse_absurd(parsed, sum(contents.files[name].stat().st_size for name in names))
+                _take(contents, parsed, metadata[0], main)
 
 
 def _check_shard_sets(contents: Contents, held: dict[str, set[str]]) -> None:
@@ -165,7 +174,7 @@ def _check_shard_sets(contents: Contents, held: dict[str, set[str]]) -> None:
     parts = {}
     for name in contents.files:
         if index.is_index(name) and name not in faulty:
-            with recording(found, name):
+            with recording(found, name), parsing("the index"):
                 listed = index.by_shard(name, index.weight_map(contents.files[name]))
                 found += index.index_problems(name, listed, contents.files, held)
                 parts.update(dict.fromkeys(listed, name.replace(".index", "")[: -len(".json")]))

@@ -65,7 +65,7 @@ def _from_manifest(path: Path, label: str) -> CheckpointRecord:
 def _refuse_damage(label: str, problems: tuple[Problem, ...] | list[Problem]) -> None:
     # A broken config.json hides no tensor. It shows as a file that differs.
     for problem in problems:
-        if not problem.path.endswith(".json") or ".index." in problem.path:
+        if not problem.path.endswith((".json", ".npz", ".model")) or ".index." in problem.path:
             raise InputError(f"cannot compare {label}: {problem} ({problem.problem})")
 
 
@@ -110,7 +110,7 @@ def _other_files(a: CheckpointRecord, b: CheckpointRecord) -> dict[str, list[str
         {
             file.path: file.sha256
             for file in record.files
-            if every or (file.format in (None, "json") and ".index." not in file.path)
+            if every or (file.format in (None, "json", "zip") and ".index." not in file.path)
         }
         for record in (a, b)
     )

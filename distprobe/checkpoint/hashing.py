@@ -31,7 +31,8 @@ from distprobe.checkpoint.roles import weight_keys
 from distprobe.checkpoint.stored import Checksum, Stored
 
 MAX_THREADS = 8
-_READ = 1 << 20
+# Large, because a thread waits for the GIL between reads.
+_READ = 1 << 23
 
 Advance = Callable[[int], None]
 
@@ -74,7 +75,7 @@ def _hash_file(
     path: Path, checksums: Sequence[Checksum], advance: Advance
 ) -> tuple[int, str, list[Checksum]]:
     """A file's size and SHA-256, and those of its archives' own checksums that do not hold."""
-    digest, buffer, failed = hashlib.sha256(), memoryview(bytearray(_READ)), []
+    digest, buffer, failed = hashlib.sha256(), np.empty(_READ, np.uint8).data, []
     with path.open("rb") as file:
 
         def read_to(end: float, check: bool = False) -> int:

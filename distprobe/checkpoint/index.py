@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from distprobe.checkpoint.problems import Problem, corrupt, count, some
 from distprobe.format.text import read_json
 
-MAX_JSON = 200_000_000
+MAX_JSON = 100_000_000
 _NUMBERED = re.compile(r"-(\d{5})-of-(\d{5})(?=\.[^/]*$)")
 
 

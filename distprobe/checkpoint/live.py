@@ -176,7 +176,7 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
         for attempt in {saves[-1][1] for saves in by_path.values()}
     }
     for label, (*overwritten, last) in by_path.items():
-        said = []
+        said: list[str] = []
         try:
             record = _hash(folder, label)
             # With its weights deleted, a checkpoint keeps its rows, whatever else is left of it.

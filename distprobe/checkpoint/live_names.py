@@ -14,6 +14,7 @@ from itertools import groupby
 from distprobe.checkpoint.manifest import TensorRecord
 from distprobe.checkpoint.pieces import family
 from distprobe.checkpoint.roles import (
+    is_average,
     is_neutral,
     is_standard_file,
     is_state_file,
@@ -48,6 +49,7 @@ class _Rule:
     drop: str
     add: str
     adapter: str
+    in_state_file: bool
 
     @property
     def named(self) -> bool:
@@ -65,7 +67,7 @@ class _Rule:
     @property
     def state(self) -> bool:
         """Whether the tensors are called optimizer state or an average, and the live ones not."""
-        called = is_state_file(self.part) or any(map(is_state_key, self.drop.split(".")))
+        called = self.in_state_file or any(map(is_state_key, self.drop.split(".")))
         return called and not any(map(is_state_key, self.add.split(".")))
 
 
@@ -95,12 +97,13 @@ def _candidates(
             endings[ending] = [entry for entry in names if is_neutral(entry[0])]
     rules: dict[_Rule, dict[int, str]] = defaultdict(dict)
     for number, tensor in enumerate(tensors):
+        aside = is_average(tensor.part) or (tensor.weight is None and is_state_file(tensor.part))
         for saved in {unwrapped(tensor.name), tensor.name}:
             for drop in prefixes(saved):
                 for add, adapter, name in endings.get(saved[len(drop) :], ()):
                     # Dropping a word only to add it again is part of a shorter rule.
                     if not drop or drop.split(".")[-2:] != add.split(".")[-2:]:
-                        rules[_Rule(tensor.part, drop, add, adapter)][number] = name
+                        rules[_Rule(tensor.part, drop, add, adapter, aside)][number] = name
     return rules
 
 

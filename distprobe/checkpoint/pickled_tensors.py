@@ -162,13 +162,13 @@ class _Search:
         args: Any = call.args
         match short_name(call):
             case "_rebuild_tensor":
-                return self._dense(*args[:4])
+                return self._dense(args)
             case "_rebuild_tensor_v2":
-                return self._dense(*args[:4], None, *args[6:7])
+                return self._dense(args, None, args[6:])
             case "_rebuild_tensor_v3":
-                return self._dense(*args[:4], short_name(args[6]), *args[7:8])
+                return self._dense(args, short_name(args[6]), args[7:])
             case "_rebuild_qtensor":
-                parts = self._dense(*args[:4]), *map(_number_as_tensor, args[4][1:3])
+                parts = self._dense(args), *map(_number_as_tensor, args[4][1:3])
                 return self._branch(zip(("int_repr", "scale", "zero_point"), parts, strict=True))
             case "_rebuild_sparse_tensor":
                 coo = args[0].args == ("torch.sparse_coo",)
@@ -195,15 +195,9 @@ class _Search:
         replica = position is not None and not any(position)
         return local if replica else replace(local, place=Place(position, whole))
 
-    def _dense(
-        self,
-        storage: Placeholder,
-        first: Any,
-        shape: Any,
-        strides: Any,
-        dtype: str | None = None,
-        flags: Any = None,
-    ) -> Stored:
+    def _dense(self, args: Any, dtype: str | None = None, metadata: Any = ()) -> Stored:
+        storage, first, shape, strides = args[:4]
+        flags = (metadata and metadata[0]) or {}
         stored_as, data = self._locate(storage)
         dtype = dtype or stored_as
         size, shape, strides = item_size(dtype), as_shape(shape), as_shape(strides)
@@ -215,7 +209,7 @@ class _Search:
             )
         tensor = in_one_block(dtype, shape, data.source, data.start + first * size, strides)
         signed = dtype.startswith("complex") or dtype in ("float16", "float32", "float64")
-        marks = tuple(flag for flag in ("conj", "neg") if signed and (flags or {}).get(flag))
+        marks = tuple(flag for flag in ("conj", "neg") if signed and flags.get(flag))
         return replace(tensor, flags=marks) if marks else tensor
 
 

@@ -51,7 +51,16 @@ def parsing(what: str) -> Iterator[None]:
     """Report a structure that is not what its format promises as `corrupt`."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+    except Unreadable:
+        raise
+    except (
+        InputError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+    ) as error:
         raise corrupt(f"{what} is malformed ({str(error)[:80]})") from None
     except RecursionError:
         raise corrupt(f"{what} is nested too deeply") from None

@@ -24,7 +24,7 @@ _STATE_KEY = re.compile(
 )
 _MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer)$")
 _TOKEN_TABLE = re.compile(
-    r"(^|_)(wte|shared|embed_in|embed_tokens|emb|embed|embeddings?|tok|tokens?)$"
+    r"(^|_)(wte|shared|embed_in|embed_tokens|emb|embed|embeddings?|embedding_table|tok|tokens?)$"
 )
 _OTHER_TABLE = re.compile(r"pos|type|patch|segment|time|class|label|speaker|cls|mask")
 _STANDARD_FILE = re.compile(r"((pytorch_|adapter_)?model|consolidated|weights)\.\w+|\.metadata")
@@ -33,6 +33,10 @@ _STANDARD_FILE = re.compile(r"((pytorch_|adapter_)?model|consolidated|weights)\.
 def is_state_file(file: str) -> bool:
     """Whether a file's name, or a folder's, says that it holds training state or an average."""
     return bool(_STATE.search(file))
+
+
+def is_average(file: str) -> bool:
+    return any(word.lower() in ("ema", "swa") for word in _STATE.findall(file))
 
 
 def is_state_key(key: str) -> bool:
@@ -66,12 +70,16 @@ def prefixes(name: str) -> list[str]:
     return found
 
 
-def _weights(paths: dict[int, tuple[str, ...]]) -> dict[int, tuple[str, ...]]:
+def _weights(
+    paths: dict[int, tuple[str, ...]], averages: bool = False
+) -> dict[int, tuple[str, ...]]:
     """Of the tensors in one container, the weights, without the keys that only hold them."""
     direct = {number: keys for number, keys in paths.items() if len(keys) == 1}
     nested: dict[str, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for number, keys in paths.items():
-        if len(keys) > 1 and ("." in keys[0] or not is_state_key(keys[0])):
+        if len(keys) > 1 and (
+            "." in keys[0] or not is_state_key(keys[0]) or (averages and is_average(keys[0]))
+        ):
             nested[keys[0]][number] = keys[1:]
     models = [
         key
@@ -92,13 +100,15 @@ def _weights(paths: dict[int, tuple[str, ...]]) -> dict[int, tuple[str, ...]]:
 def weight_keys(tensors: Sequence[Stored]) -> list[str | None]:
     """For each tensor its name in the model, or None if it is no weight or buffer.
 
-    If nothing else is there, what looks like training state counts: it is what the user gave.
+    If nothing else is there, an average or a file named like training state counts as weights.
     """
     parts: dict[str, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for number, tensor in enumerate(tensors):
         if not _MOMENT.search(tensor.name) and not tensor.name.startswith("optimizer."):
             parts[tensor.part][number] = tensor.keys
     found = {part: _weights(paths) for part, paths in parts.items()}
+    if not any(found.values()):
+        found = {part: _weights(paths, averages=True) for part, paths in parts.items()}
     chosen = [part for part in found if found[part] and not is_state_file(part)] or list(found)
     keys: list[str | None] = [None] * len(tensors)
     for part in chosen:

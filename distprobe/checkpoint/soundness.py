@@ -16,7 +16,7 @@ _MAY_BE_INFINITE = re.compile(r"mask|^(min|max)_vals?$", re.I)
 # The factor that starts at zero. For an embedding that is A.
 _ZERO_FACTOR = re.compile(r"(^|[._])(lora[._](B|b|up)|lora_embedding_A)(\.|$)")
 _ADAPTER_FILE = re.compile(r"adapter|lora(?![a-z])", re.I)
-_OTHER_WEIGHTS = (".gguf", ".onnx", ".h5", ".msgpack", ".bin", ".npz")
+_OTHER_WEIGHTS = (".gguf", ".onnx", ".h5", ".msgpack", ".bin")
 
 
 def non_finite(record: CheckpointRecord) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ import io
 import itertools
 import math
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -75,7 +75,9 @@ def _fill(out: np.ndarray, file: BinaryIO, offset: int, strides: Shape) -> None:
 
 
 def _copy_overlap(out: np.ndarray, origin: Shape, block: Block) -> None:
-    window, skipped = [], 0
+    # The ellipsis keeps a 0-dimensional array a view.
+    window: list[Any] = [...]
+    skipped = 0
     for dim, start in enumerate(origin):
         low = max(start, block.origin[dim])
         high = min(start + out.shape[dim], block.origin[dim] + block.shape[dim])
@@ -85,7 +87,7 @@ def _copy_overlap(out: np.ndarray, origin: Shape, block: Block) -> None:
         skipped += (low - block.origin[dim]) * block.strides[dim]
     source = block.source
     with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-        _fill(out[(*window, ...)], file, block.offset + skipped * out.itemsize, block.strides)
+        _fill(out[tuple(window)], file, block.offset + skipped * out.itemsize, block.strides)
 
 
 def chunks(stored: Stored) -> Iterator[torch.Tensor]:
@@ -93,7 +95,7 @@ def chunks(stored: Stored) -> Iterator[torch.Tensor]:
     if 0 in stored.shape:
         return
     for origin, shape in _boxes(stored.shape):
-        out = np.zeros(shape, _CARRIERS[ITEM_SIZES[stored.dtype]])
+        out: np.ndarray = np.zeros(shape, _CARRIERS[ITEM_SIZES[stored.dtype]])
         for block in stored.blocks:
             _copy_overlap(out, origin, block)
         chunk = torch.from_numpy(out.reshape(-1)).view(torch_dtype(stored))

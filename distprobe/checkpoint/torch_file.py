@@ -2,28 +2,22 @@
 
 import functools
 import io
-import struct
 import zipfile
-import zlib
-from pathlib import Path
 from typing import Any
 
 from distprobe.checkpoint.pickled_tensors import find_tensors, not_understood, storage_dtype
 from distprobe.checkpoint.pickles import Placeholder, read_pickle
 from distprobe.checkpoint.problems import Unreadable, corrupt, parsing, truncated, unsupported
-from distprobe.checkpoint.stored import Checksum, Parsed, item_size, whole_number
-from distprobe.checkpoint.window import MAX_READ, Window
+from distprobe.checkpoint.stored import Parsed, item_size, whole_number
+from distprobe.checkpoint.window import Window
+from distprobe.checkpoint.zip_file import ZIP_MAGIC, checksums, list_members, read_member
 
-_ZIP = b"PK\x03\x04"
-_ZIP_END = b"PK\x05\x06"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-# Real pickles deflate about tenfold.
-_MAX_DEFLATION = 100
 
 
 def is_torch_file(window: Window) -> bool:
     head = window.peek(512)
-    if head.startswith(_ZIP):
+    if head.startswith(ZIP_MAGIC):
         name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
         return name.endswith(b"/data.pkl")
     return head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
@@ -39,48 +33,13 @@ def _storage_id(storage: Placeholder) -> tuple[str, str, int, Any]:
     return dtype, str(key), whole_number(numel) * item_size(dtype), view[0] if view else None
 
 
-def _member(window: Window, info: zipfile.ZipInfo) -> Window:
-    """A member's bytes as they lie in the archive."""
-    header = window.within(whole_number(info.header_offset), 30)
-    if header.start + 30 > window.start + window.size or header.peek(4) != _ZIP:
-        raise corrupt(f"the archive has no record where it lists {info.filename[:200]}")
-    start = info.header_offset + 30 + sum(struct.unpack("<HH", header.read(30)[26:]))
-    if start + info.compress_size > window.size:
-        raise corrupt(f"{info.filename[:200]} claims {info.compress_size:,} bytes, past the end")
-    return window.within(start, info.compress_size)
-
-
-def _directory(window: Window) -> list[zipfile.ZipInfo]:
-    try:
-        return zipfile.ZipFile(window).infolist()  # type: ignore[call-overload]
-    except (zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as error:
-        tail = min(window.size, 1 << 16)
-        if _ZIP_END not in window.within(window.size - tail, tail).read()[:-18]:
-            raise truncated(
-                f"the archive ends at {window.size:,} bytes with no directory"
-            ) from None
-        raise corrupt(f"the archive's directory is malformed ({error})") from None
-
-
-def _small_member(data: Window, info: zipfile.ZipInfo) -> bytes:
-    if info.compress_type == zipfile.ZIP_STORED:
-        return data.read()
-    limit = min(MAX_READ, _MAX_DEFLATION * data.size + (1 << 16))
-    try:
-        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.read(), limit)
-    except zlib.error as error:
-        raise corrupt(f"{info.filename[:200]} does not decompress ({error})") from None
-
-
 def _read_zip(window: Window, named: set[str]) -> Parsed:
+    listed = list_members(window)
     # Every member lies in one folder, named after the file as it was first saved.
-    members = {
-        info.filename.partition("/")[2]: (_member(window, info), info)
-        for info in _directory(window)
-    }
+    members = {info.filename.partition("/")[2]: (data, info) for data, info in listed}
     if "data.pkl" not in members:
         raise corrupt("the archive has no data.pkl, so torch.save did not write it")
-    if "byteorder" in members and _small_member(*members["byteorder"]) == b"big":
+    if "byteorder" in members and read_member(*members["byteorder"]) == b"big":
         raise unsupported("it was saved on a big-endian machine")
 
     def locate(storage: Placeholder) -> tuple[str, Window]:
@@ -94,14 +53,8 @@ def _read_zip(window: Window, named: set[str]) -> Parsed:
             raise corrupt(f"the storage data/{key[:40]} needs {size:,} bytes and has {data.size:,}")
         return dtype, data
 
-    root = read_pickle(io.BytesIO(_small_member(*members["data.pkl"])), named)
-    # A CRC of 0 means that it was not computed.
-    checksums = [
-        Checksum(data.source, data.start, data.size, info.CRC)
-        for data, info in members.values()
-        if info.CRC and info.compress_type == zipfile.ZIP_STORED and isinstance(data.source, Path)
-    ]
-    return Parsed(find_tensors(root, locate), checksums)
+    root = read_pickle(io.BytesIO(read_member(*members["data.pkl"])), named)
+    return Parsed(find_tensors(root, locate), checksums(listed))
 
 
 def next_pickle(window: Window, named: set[str]) -> Any:
@@ -180,9 +133,9 @@ def _read_pickles(window: Window, named: set[str]) -> Parsed:
 def read_torch_file(window: Window) -> Parsed:
     head, named = window.peek(512), set[str]()
     with parsing("the saved object"):
-        if head.startswith(_ZIP):
+        if head.startswith(ZIP_MAGIC):
             parsed = _read_zip(window, named)
-        elif _ZIP.startswith(head):
+        elif ZIP_MAGIC.startswith(head):
             raise truncated(f"it has only {window.size} bytes")
         elif head.startswith((b"\x80", b"(", b"c", b"}")):
             parsed = _read_pickles(window, named)

@@ -37,6 +37,8 @@ def extent(record: CheckpointRecord) -> str:
     return f"{count(len(record.files), 'file')}, {count(len(record.tensors), 'tensor')}, {size}"
 
 
-def warn(notes: Iterable[str], label: str | None = None) -> None:
+def warn(notes: Iterable[str], label: str = "") -> None:
+    """Notes start with their file's name, which is also the label of a file given alone."""
     for note in notes:
-        print(printable(f"warning: {f'{label}: ' if label else ''}{note}"), file=sys.stderr)
+        where = f"{label}: " if label and not note.startswith(f"{label}: ") else ""
+        print(printable(f"warning: {where}{note}"), file=sys.stderr)

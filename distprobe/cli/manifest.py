@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from distprobe.checkpoint.contents import open_checkpoint
@@ -57,18 +58,20 @@ def _prepare(output: Path, inputs: Sequence[Path]) -> None:
     precious = hashed or output.suffix in _WEIGHT_SUFFIXES
     if precious and output.is_file() and not _is_replaceable(output):
         raise ConfigError(f"--output {output} would overwrite a checkpoint's file; name another")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(output if _is_stream(output) else output.parent, os.W_OK):
+    with suppress(OSError):
+        output.parent.mkdir(parents=True, exist_ok=True)
+    if not (_is_stream(output) or (output.parent.is_dir() and os.access(output.parent, os.W_OK))):
         raise ConfigError(f"cannot write {output}; give --output in a folder that you may write to")
 
 
 def _is_stream(output: Path) -> bool:
-    return output.exists() and (not output.is_file() or output.absolute().is_relative_to("/dev/fd"))
+    """A device, a pipe or an open descriptor must be written to, not replaced."""
+    named = str(output).startswith(("/dev/fd/", "/dev/std"))
+    return output.exists() and (named or not output.is_file())
 
 
 def _write(output: Path, data: bytes) -> None:
-    # A device or a pipe must be written to, not replaced.
-    if _is_stream(output) or str(output) == "/dev/stdout":
+    if _is_stream(output):
         output.write_bytes(data)
         return
     with atomic_path(output) as temporary:
@@ -85,6 +88,15 @@ def _record(path: Path, label: str, output: Path | None) -> tuple[CheckpointReco
     problems = [*record.problems, *mismatches]
     warn([*contents.notes, *(f"{problem} ({problem.problem})" for problem in problems)], label)
     return record, any(problem.severity == "error" for problem in record.problems)
+
+
+def _print(records: Sequence[CheckpointRecord], output: Path | None) -> None:
+    for record in records:
+        say(f"{record.label}: {extent(record) if record.exists else 'does not exist'}", "bold")
+        if record.files and not output:
+            rows = [(file.sha256, f"{file.size:,}", file.path) for file in record.files]
+            print_table(("sha256", "bytes", "file"), rows, right=["bytes"])
+    say(f"wrote {output}" if output else "nothing was written; add --output manifest.json")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -107,11 +119,6 @@ def run(args: argparse.Namespace) -> int:
             sys.stdout.write(text)
         else:
             sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
-        return int(any(damaged))
-    for record in records:
-        say(f"{record.label}: {extent(record) if record.exists else 'does not exist'}", "bold")
-        if record.files and not output:
-            rows = [(file.sha256, f"{file.size:,}", file.path) for file in record.files]
-            print_table(("sha256", "bytes", "file"), rows, right=["bytes"])
-    say(f"wrote {output}" if output else "nothing was written; add --output manifest.json")
+    elif not (output and _is_stream(output)):
+        _print(records, output)
     return int(any(damaged))

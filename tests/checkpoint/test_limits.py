@@ -10,11 +10,13 @@ import struct
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from distprobe.checkpoint.contents import open_checkpoint
 from distprobe.checkpoint.diff import diff, read_side
@@ -94,6 +96,19 @@ def test_an_absurd_file_is_corrupt_from_its_header_alone(tmp_path, name):
         ["corrupt"],
         [],
     )
+
+
+def test_dcp_metadata_cannot_multiply_what_is_stored(tmp_path):
+    file = save("dcp", {"w": torch.zeros(1 << 18)}, tmp_path) / ".metadata"
+    metadata = pickle.loads(file.read_bytes())
+    tensor, (stored,) = metadata.state_dict_metadata["model.w"], metadata.storage_data.values()
+    for offset in range(1 << 18, 1100 << 18, 1 << 18):
+        tensor.chunks.append(replace(tensor.chunks[0], offsets=torch.Size([offset])))
+        metadata.storage_data[MetadataIndex("model.w", [offset])] = stored
+    tensor.size = torch.Size([1100 << 18])
+    file.write_bytes(pickle.dumps(metadata))
+    (problem,) = open_checkpoint(tmp_path).problems
+    assert "its tensors claim 1,153,433,600 bytes" in problem.message
 
 
 def test_refusing_a_header_does_not_wait_for_torch(tmp_path):

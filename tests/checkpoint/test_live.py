@@ -10,6 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from distprobe import attach, open_run
+from distprobe.cli import main
 from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import create_folder
 from distprobe.format.schema import CHECKPOINTS
@@ -210,3 +212,35 @@ def test_odd_paths_write_nothing_outside_the_run(run, tmp_path):
     rows, _ = check(run, held(weights(), label=str(odd)))
     assert [row["matches_live"] for row in rows] == [True] * 5
     assert len(list(run.manifests.glob("*.json"))) == 1
+
+
+def test_a_file_named_after_the_optimizer_may_hold_the_model_too(run):
+    torch.save({"model": weights(1)}, run.root / "ckpt" / "model_and_optimizer.pt")
+    assert list(verdicts(run, weights())) == [False]
+
+
+def test_a_probed_job_with_two_models_and_a_tie_matches_until_a_bit_flips(tmp_path):
+    torch.manual_seed(0)
+    models = {
+        name: torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
+        for name in ("policy", "critic")
+    }
+    models["policy"][1].weight = models["policy"][0].weight
+    optimizer = torch.optim.Adam(torch.nn.ModuleDict(models).parameters())
+    (folder := tmp_path / "ckpt").mkdir()
+    with attach(models, optimizer, probes="grads", run_dir=tmp_path / "run", merge=False) as probe:
+        sum(model(torch.arange(5)).square().sum() for model in models.values()).backward()
+        optimizer.step()
+        for name, model in models.items():
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, folder / f"{name}.pt")
+        probe.checkpoint(folder)
+
+    def weights_with(verdict):
+        rows = open_run(tmp_path / "run").checkpoints(matches_live=verdict).to_pylist()
+        return [(row["file"], row["tensor"]) for row in rows]
+
+    assert (main(["merge", str(tmp_path / "run")]), len(weights_with(True))) == (0, 6)
+    flip_bit(folder, models["critic"][1].bias)
+    assert main(["merge", str(tmp_path / "run")]) == 1
+    assert weights_with(False) == [("critic.pt", "model.1.bias")]

@@ -5,6 +5,8 @@ import os
 import pty
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,3 +134,16 @@ def test_progress_is_shown_on_a_terminal_and_nowhere_else(tmp_path, monkeypatch,
     os.close(screen)
     assert b"hashing 'best'" in shown
     assert b"100%" in shown
+
+
+def test_a_version_1_manifest_still_describes_its_checkpoint(tmp_path, capsys):
+    frozen = Path(__file__).parent / "frozen"
+    manifest, folder = frozen / "manifest-v1.json", frozen / "checkpoint"
+    assert run_json(capsys, "verify", folder, "--manifest", manifest)[1]["problems"] == []
+    assert run_json(capsys, "diff", manifest, folder)[1]["identical"]
+    main(["manifest", str(folder), "--output", str(tmp_path / "now.json")])
+    (then,), (now,) = read_manifest(manifest), read_manifest(tmp_path / "now.json")
+    assert (now.files, len(now.tensors)) == (then.files, 3)
+    for old, new in zip(then.tensors, now.tensors, strict=True):
+        assert [new.l2, *new.sketch] == pytest.approx([old.l2, *old.sketch], abs=1e-4)
+        assert replace(new, l2=old.l2, sketch=old.sketch) == old

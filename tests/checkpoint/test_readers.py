@@ -161,6 +161,8 @@ def test_no_code_in_a_checkpoint_runs_and_its_tensors_are_still_read(tmp_path, c
     "holder",
     [
         lambda state: state,
+        lambda state: {"model": None, "ema": state},
+        lambda state: (state, {"state": {0: {"exp_avg": torch.ones(2), "step": torch.ones(())}}}),
         lambda state: {"model": prefixed("module._orig_mod.", state), "step": torch.tensor(3)},
         lambda state: {"module": state, "ema": weights(1), "rng": torch.get_rng_state()},
         lambda state: {"app": {"model": state, "optim": {"state": weights(2)}}},

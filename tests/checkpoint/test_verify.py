@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import sentencepiece
 import torch
@@ -65,6 +66,16 @@ def test_what_a_failed_download_leaves_is_named(tmp_path, verify, kind, content,
 def test_an_archives_own_checksum_finds_a_flipped_bit_with_no_manifest(tmp_path, verify, kind):
     file = flip_bit(save(kind, weights(), tmp_path), weights()["layers.0.fc.bias"])
     assert verify(tmp_path) == [("corrupt", file.name, "model.layers.0.fc.bias")]
+
+
+def test_a_numpy_archive_is_checked_for_damage(tmp_path, verify):
+    moments = weights()["embed_tokens.weight"]
+    np.savez(file := tmp_path / "optimizer.npz", moments=moments.numpy())
+    assert verify(tmp_path) == []
+    flip_bit(tmp_path, moments)
+    assert verify(tmp_path) == [("corrupt", file.name, None)]
+    file.write_bytes(file.read_bytes()[:-30])
+    assert verify(tmp_path) == [("truncated", file.name, None)]
 
 
 def test_an_index_is_held_to_its_shards(tmp_path, verify):
