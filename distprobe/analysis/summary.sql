@@ -27,7 +27,7 @@ FROM tops JOIN sums USING (id);
 CREATE TABLE ranks AS
 WITH calls AS (
     SELECT id, rank, n_bad, numel - n_bad AS n, rms,
-        scale_of(max(rms) OVER (PARTITION BY id, rank)) AS size
+        max(rms) OVER (PARTITION BY id, rank) AS top, scale_of(top) AS size
     FROM held SEMI JOIN (FROM tensors WHERE first_call < last_call) USING (id)
 ), by_rank AS (
     SELECT id, rank, sum(n_bad)::BIGINT AS n_bad,
