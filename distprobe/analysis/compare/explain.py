@@ -1,12 +1,35 @@
-"""Puts a difference between two runs into words."""
+"""Puts into words how two runs differ, and what was left out of their comparison."""
 
 import math
+from collections import Counter
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from distprobe.analysis.compare.judge import Judged
 from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
-from distprobe.analysis.compare.result import Difference
+from distprobe.analysis.compare.result import INCOMPLETE, POOLED, Difference
+from distprobe.analysis.compare.sides import Side
+from distprobe.analysis.compare.tolerance import FLOAT32_ROUNDOFF
+from distprobe.analysis.msprobe.dump import Dump
+from distprobe.format.ranges import format_numbers
+
+_BOUNDED = (
+    "without sketches of one size in both runs, distances are lower bounds from statistics, "
+    "which do not see values change places"
+)
+_LATE = (
+    "the tolerance is wide, for the rounding of the steps before {step}; "
+    "capture step 0 in both runs for a sharp test"
+)
+_GRADUAL = (
+    "the runs drifted apart gradually, as rounding alone makes them do in time; "
+    "the early steps say more about whether they compute the same thing"
+)
+_SIDE_VALUE = (
+    "the logged value {name} differs from step {step}, and does not count since the gradients agree"
+)
 
 
 def _known(value: float) -> float | None:
@@ -19,6 +42,8 @@ def _message(row: Rows) -> str:
     if row.resized or not row.same_shape:
         return "its shape differs"
     for word, a, b in (("NaN", row.nan_a, row.nan_b), ("Inf", row.inf_a, row.inf_b)):
+        if (a == 0) != (b == 0):
+            return f"it holds {word} in {'A' if a else 'B'} only"
         if a != b:
             return f"it holds {a:,} {word} in A and {b:,} in B"
     if row.odd_replicas:
@@ -29,12 +54,14 @@ def _message(row: Rows) -> str:
         return f"it is {row.mean_a:.9g} in A and {row.mean_b:.9g} in B"
     if (row.rms_a == 0) != (row.rms_b == 0):
         return f"it is all zero in {'A' if row.rms_a == 0 else 'B'}"
-    if row.gap > 1e-4 and row.gap > 0.95 * row.distance and not row.bounded:
-        return f"it has the same direction in both, and in B {row.rms_b / row.rms_a:.5g} times the size"
+    if row.gap > 1e-4 and row.gap > 0.95 * row.distance and row.cosine > 0.99:
+        return f"B's is {row.rms_b / row.rms_a:.5g} times A's, in the same direction"
     if row.distance > 0.1 and row.gap < 1e-6 and abs(row.mean_a - row.mean_b) < 1e-6 * row.rms_a:
         if row.cosine > -0.999:
             return "its statistics agree, so it holds the same values in another order"
     least = "at least " if row.bounded else ""
+    if not row.distance:
+        return "its bits differ" if not row.bounded else "it is not known to be equal"
     return f"it differs by {least}{row.distance:.2g} of its size"
 
 
@@ -52,3 +79,54 @@ def difference(rows: Rows, index: int, pairs: list[Pair], tolerance: np.ndarray)
         _known(tolerance[index]),
         _message(row),
     )
+
+
+def span(steps: Collection[int]) -> str:
+    """`0-9,20`, cut short if it is long."""
+    text = format_numbers(steps)
+    return text if len(text) <= 40 else f"{text[: text.rindex(',', 0, 40)]},...,{max(steps)}"
+
+
+def step_remarks(
+    rows: Rows, judged: Judged, pairs: list[Pair], agreed: bool
+) -> Iterator[tuple[str, str]]:
+    """What is worth saying of one step, each under a key so that it is said once.
+
+    `agreed` tells whether the runs did in all the steps before.
+    """
+    step = rows.step[0]
+    for index in np.flatnonzero(rows.other_rate)[:1]:
+        a, b = (f"{lr:.7g}".replace("nan", "none") for lr in (rows.lr_a[index], rows.lr_b[index]))
+        name = pairs[rows.id[index]].label
+        yield "lr", f"the learning rate differs from step {step}: {a} in A and {b} in B ({name})"
+    if (rows.bounded & (judged.status > POOLED)).any():
+        yield "bounded", _BOUNDED
+    if judged.late:
+        yield "late", _LATE.format(step=step)
+    if agreed and judged.gradual:
+        yield "gradual", _GRADUAL
+    if agreed and judged.first is not None:
+        data = rows.is_input & (judged.status == POOLED) & ~rows.resized
+        for index in np.flatnonzero(data & (abs(rows.rms_a - rows.rms_b) > 1e-5 * rows.rms))[:1]:
+            if rows.whole_numbers[index] or rows.roundoff[index] <= FLOAT32_ROUNDOFF:
+                yield "data", f"the batches of step {step} differ too, by their pooled statistics"
+    for index in np.flatnonzero(judged.side_values):
+        name = pairs[rows.id[index]].label
+        yield f"logged {name}", _SIDE_VALUE.format(name=name, step=step)
+
+
+def left_out(a: Side, b: Side, totals: Counter[int]) -> Iterator[str]:
+    """What was not compared. `totals` counts the rows of each status."""
+    for letter, own, other in (("A", a, b), ("B", b, a)):
+        if steps := own.captured - other.captured or own.attempts.keys() - other.attempts.keys():
+            yield f"only {letter} has step{'s' * (len(steps) > 1)} {span(steps)}"
+        known = {tensor.kind for tensor in other.tensors}
+        if kinds := [*dict.fromkeys(t.kind for t in own.tensors if t.kind not in known)]:
+            yield f"only {letter} has rows of {', '.join(kinds)}"
+        if not isinstance(own.source, Dump) and (unreadable := own.source.unreadable):
+            yield f"{len(unreadable)} of {letter}'s files cannot be read; see `distprobe show`"
+    if totals[INCOMPLETE]:
+        yield (
+            f"{totals[INCOMPLETE]:,} of {totals.total():,} rows lack a rank's piece in one run, "
+            "and were not compared"
+        )

@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
+from distprobe.analysis.compare.judge import Judged
 from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
 from distprobe.analysis.compare.result import DIVERGED, INCOMPLETE, POOLED, STATUSES, TENSORS
-from distprobe.analysis.compare.tolerance import Judged
 
 _CHUNK_ROWS = 65_536
 

@@ -26,10 +26,10 @@ WITH joined AS (
         least(4, greatest(0,
             (a.sketch_squares / l2_a - b.sketch_squares / l2_b) * (1 / l2_a - 1 / l2_b)
             + raw / l2_a * raw / l2_b)) AS chord,
-        (l2_a - l2_b) / l2 AS gap,
+        greatest(0, abs(l2_a - l2_b) / l2 - $norm_error * coalesce(a.numel, 0)) AS gap,
         -- No two tensors are closer than their means and spreads, or than their extremes.
         greatest(
-            abs(gap),
+            gap,
             sqrt(((a.mean - b.mean) / greatest(a.rms, b.rms)) ** 2
                 + ((a.std - b.std) / greatest(a.rms, b.rms)) ** 2),
             abs(a.abs_mean - b.abs_mean) / greatest(a.rms, b.rms),
@@ -54,20 +54,31 @@ WITH joined AS (
 SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same_split, same_shape,
     same_size IS FALSE AS resized,
     a.numel IS NULL AS absent_a, b.numel IS NULL AS absent_b,
-    a.pooled_ranks > 1 OR b.pooled_ranks > 1 AS pooled,
+    a.per_batch OR a.pooled_ranks > 1 AS per_batch,
     a.pooled_ranks <= a.dp_size AS whole_per_rank,
     coalesce(greatest(a.numel, b.numel), 0) AS numel,
     coalesce(len(list_filter(a.global_shape, lambda n: n > 1)), 2) AS n_dims,
     distance, CASE WHEN equal AND l2 > 0 THEN 1 WHEN sketched THEN 1 - chord / 2 END AS cosine,
     NOT (equal OR sketched OR least(l2_a, l2_b) = 0) AS bounded,
-    if(isfinite(gap), abs(gap), 0) AS gap, a.odd != b.odd AS odd_replicas,
+    if(isfinite(gap), gap, 0) AS gap, a.odd != b.odd AS odd_replicas,
     coalesce(a.rms, sqrt(a.sketch_squares / a.numel)) AS rms_a,
     coalesce(b.rms, sqrt(b.sketch_squares / b.numel)) AS rms_b,
+    coalesce(CASE WHEN isfinite(greatest(rms_a, rms_b)) THEN greatest(rms_a, rms_b) END, 0) AS rms,
     a.mean AS mean_a, b.mean AS mean_b,
     coalesce(a.n_nan, 0) AS nan_a, coalesce(b.n_nan, 0) AS nan_b,
     coalesce(a.n_inf, 0) AS inf_a, coalesce(b.n_inf, 0) AS inf_b,
     a.loss_scale IS NOT NULL AND b.loss_scale IS NOT NULL AS scaled,
-    greatest(a.roundoff, b.roundoff) AS roundoff, a.whole_numbers AND b.whole_numbers AS whole_numbers,
-    a.lr AS lr_a, b.lr AS lr_b
+    greatest(a.roundoff, b.roundoff) AS roundoff,
+    a.whole_numbers AND b.whole_numbers AS whole_numbers,
+    a.lr AS lr_a, b.lr AS lr_b,
+    (complete AND coalesce(abs(a.lr - b.lr) > 1e-6 * a.lr, (a.lr IS NULL) != (b.lr IS NULL)))
+        IS TRUE AS other_rate,
+    a.kind = 'input' AS is_input, a.kind = 'logged' AS is_logged,
+    a.kind IN ('param', 'buffer') AS is_weight, ends_with(a.kind, 'grad') AS is_backward,
+    a.kind IN ('grad', 'unclipped_grad', 'local_grad') AS is_gradient,
+    -- What the optimizer's step leaves.
+    a.kind IN ('update', 'optimizer_state', 'saved_param') AS is_result,
+    a.kind = 'update' AS is_update,
+    NOT (is_input OR is_logged OR is_weight OR is_backward OR is_result) AS is_activation
 FROM distances
 ORDER BY step, phase, stage, seq, id

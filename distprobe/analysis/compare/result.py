@@ -19,8 +19,16 @@ TENSORS = pa.schema(
     ]
 )
 SIMILARITIES = pa.schema(
-    [("step", pa.int64()), ("name", pa.string()), ("equal", pa.int64()), ("numel", pa.int64())]
+    [
+        ("step", pa.int64()),
+        # Without wrappers' prefixes, and as msprobe writes it.
+        *((name, pa.string()) for name in ("name", "param_name")),
+        *((name, pa.int64()) for name in ("equal", "numel")),
+        ("similarity", pa.float64()),
+    ]
 )
+# The `param_name` of a step's total, whose `name` is null.
+TOTAL = "summary"
 
 
 @dataclass(frozen=True)
@@ -56,5 +64,5 @@ class Comparison:
     only_b: tuple[str, ...] = ()
     # What was not compared, and what else may explain the difference.
     notes: tuple[str, ...] = ()
-    # For each gradient whose directions both runs saved: how many of `numel` are `equal`.
+    # For each gradient whose directions both runs saved: the share that are equal.
     similarities: pa.Table = field(default_factory=SIMILARITIES.empty_table, repr=False)

@@ -2,106 +2,99 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from distprobe.analysis.compare.explain import difference
+from distprobe.analysis.compare.explain import difference, left_out, span, step_remarks
+from distprobe.analysis.compare.gradients import similarities
 from distprobe.analysis.compare.history import History
-from distprobe.analysis.compare.measure import Rows, Side, measure, read_side
+from distprobe.analysis.compare.judge import Judge
+from distprobe.analysis.compare.measure import Rows, measure
 from distprobe.analysis.compare.names import Matching, Pair, Tensor, match_names
-from distprobe.analysis.compare.result import INCOMPLETE, POOLED, Comparison
-from distprobe.analysis.compare.tolerance import Judge, Judged, rates_differ
+from distprobe.analysis.compare.result import INCOMPLETE, POOLED, STATUSES, Comparison
+from distprobe.analysis.compare.sides import ALWAYS_ON, Side, read_side, without_stages
+from distprobe.analysis.msprobe.dump import Dump
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.patterns import parse_patterns
-from distprobe.format.ranges import format_numbers, parse_ranges
+from distprobe.format.ranges import parse_ranges
 
 if TYPE_CHECKING:
     from distprobe.analysis.run import Run
 
-
-def check_tolerance(tolerance: Any) -> None:
-    if tolerance is not None:
-        if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
-            raise ConfigError(
-                f"tolerance is {tolerance!r}; expected a relative distance of 0 or more, such as 1e-3"
-            )
+# From this share of opposite signs on, they tell more than rounding or a noisy part of a tensor.
+_TELLING_SHARE = 0.1
 
 
-def _span(steps: Any) -> str:
-    text = format_numbers(steps)
-    return text if len(text) <= 40 else f"{text[: text.rindex(',', 0, 30)]},...,{max(steps)}"
-
-
-def common_steps(a: Any, b: Any) -> list[int]:
-    """The steps of both, which must not be none."""
-    if not (steps := sorted(set(a) & set(b))):
+def _check_common(a: Side, b: Side, matching: Matching) -> None:
+    """Refuse sides that share no step or no tensor. If both have probes, a loss is not enough."""
+    probed = bool(a.captured and b.captured)
+    ours, theirs = (side.captured if probed else set(side.attempts) for side in (a, b))
+    if not ours & theirs:
         raise InputError(
-            f"the runs have no step in common: A has {_span(a) or 'none'} and B has "
-            f"{_span(b) or 'none'}; capture the same steps in both"
+            f"the runs have no step in common: A has {span(ours) or 'none'} and B has "
+            f"{span(theirs) or 'none'}; capture and compare the same steps in both"
         )
-    return steps
-
-
-def require_pairs(matching: Matching, a: list[Tensor], b: list[Tensor]) -> None:
-    """Refuse runs that share no tensor but the values that they logged."""
-    only_logged = all(pair.a.kind == "logged" for pair in matching.pairs)
-    if matching.pairs and not (only_logged and matching.only_a and matching.only_b):
+    if any(not probed or pair.a.kind not in ALWAYS_ON for pair in matching.pairs):
         return
     if matching.only_a and matching.only_b:
-        ours, theirs = next(iter(matching.only_a.values())), next(iter(matching.only_b.values()))
-        cause = f"A has names such as {ours!r} and B such as {theirs!r}; pair them with --map"
+        x, y = next(iter(matching.only_a.values())), next(iter(matching.only_b.values()))
+        cause = f"A has names such as {x!r} and B such as {y!r}; pair them with --map"
     else:
-        kinds = [", ".join(dict.fromkeys(t.kind for t in side)) or "none" for side in (a, b)]
-        cause = f"A has rows of {kinds[0]} and B of {kinds[1]}; capture the same in both"
+        kinds = [", ".join(dict.fromkeys(t.kind for t in side.tensors)) for side in (a, b)]
+        cause = f"A has rows of {kinds[0]} and B of {kinds[1]}; capture and compare the same"
     raise InputError(f"the runs have no tensor in common: {cause}")
 
 
-def unmatched(tensors: Mapping[Tensor, str]) -> tuple[str, ...]:
-    """Names on one side only, each once."""
-    return tuple(
-        dict.fromkeys(label + f" [{t.slot}]" * bool(t.slot) for t, label in tensors.items())
-    )
-
-
-def _left_out(a: Side, b: Side) -> Iterator[str]:
-    for letter, own, other in (("A", a, b), ("B", b, a)):
-        if steps := own.attempts.keys() - other.attempts.keys():
-            yield f"only {letter} has step{'s' * (len(steps) > 1)} {_span(steps)}"
-        known = {tensor.kind for tensor in other.tensors}
-        if kinds := [*dict.fromkeys(t.kind for t in own.tensors if t.kind not in known)]:
-            yield f"only {letter} has rows of {', '.join(kinds)}"
-        if unreadable := own.run.unreadable:
-            yield f"{len(unreadable)} of {letter}'s files cannot be read; `distprobe show` lists them"
-
-
-def _remarks(rows: Rows, judged: Judged, pairs: list[Pair]) -> Iterator[tuple[str, str]]:
-    """What is worth saying of one step, each under a key so that it is said once."""
-    step = rows.step[0]
-    for index in np.flatnonzero(rates_differ(rows) & rows.complete)[:1]:
-        a, b = (f"{lr:.6g}".replace("nan", "none") for lr in (rows.lr_a[index], rows.lr_b[index]))
-        name = pairs[rows.id[index]].label
-        yield "lr", f"the learning rate differs from step {step}: {a} in A and {b} in B ({name})"
-    if (rows.bounded & (judged.status > POOLED)).any():
-        yield (
-            "bounded",
-            "some distances are only lower bounds, from statistics, and miss a change of order; "
-            "capture both runs with sketches of one size",
+def _check_compared(overview: pa.Table, probed: bool) -> None:
+    rows = [(row["kind"], STATUSES.index(row["status"])) for row in overview.to_pylist()]
+    statuses = {status for kind, status in rows if not probed or kind not in ALWAYS_ON}
+    if not statuses:
+        cause = "no tensor was captured at the same step in both"
+    elif statuses == {INCOMPLETE}:
+        cause = "their tensors lack some ranks' pieces; capture every rank that holds one"
+    elif all(status <= POOLED for _, status in rows):
+        cause = (
+            "they split the batch differently, and all their rows depend on that; "
+            "capture grads or params in both"
         )
-    for index in np.flatnonzero(judged.side_values):
-        name = pairs[rows.id[index]].label
-        yield (
-            f"logged {name}",
-            f"the logged value {name} differs from step {step}, and does not count "
-            "since the gradients agree",
-        )
+    else:
+        return
+    raise InputError(f"the runs have nothing in common that can be compared: {cause}")
+
+
+def _unmatched(tensors: Mapping[Tensor, str]) -> tuple[str, ...]:
+    # The slot of a saved weight is its checkpoint's path, which says nothing of the model.
+    named = {t: label for t, label in tensors.items() if t.kind != "saved_param"}
+    return tuple(dict.fromkeys(x + f" [{t.slot}]" * bool(t.slot) for t, x in named.items()))
+
+
+def _opposed(shares: pa.Table, pairs: list[Pair]) -> dict[int, dict[int, float]]:
+    """By step and pair, the distance of two normal vectors with that many opposite signs."""
+    ids = {pair.label: index for index, pair in enumerate(pairs) if pair.a.kind == "grad"}
+    found: dict[int, dict[int, float]] = {}
+    for row in shares.filter(pc.field("similarity") < 1 - _TELLING_SHARE).to_pylist():
+        if row["name"] in ids and row["numel"] >= 64:
+            angle = math.pi * (1 - row["similarity"])
+            found.setdefault(row["step"], {})[ids[row["name"]]] = 2 * math.sin(angle / 2)
+    return found
+
+
+def _with_directions(rows: Rows, opposed: dict[int, float]) -> Rows:
+    """Without sketches, only directions show a matrix whose values have changed places."""
+    distance = np.array([opposed.get(index, 0.0) for index in rows.id.tolist()])
+    telling = rows.bounded & (rows.n_dims >= 2) & (distance > rows.distance)
+    changed = {"distance": np.where(telling, distance, rows.distance)}
+    return Rows(**vars(rows) | changed | {"bounded": rows.bounded & ~telling})
 
 
 def compare_runs(
-    a: "Run",
-    b: "Run",
+    a: "Run | Dump",
+    b: "Run | Dump",
     tolerance: float | None,
     names: Mapping[str, str],
     exclude: Any,
@@ -109,52 +102,46 @@ def compare_runs(
     attempts: tuple[int | None, int | None],
 ) -> Comparison:
     """See `Run.compare`."""
-    check_tolerance(tolerance)
+    if tolerance is not None:
+        if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+            raise ConfigError(
+                f"tolerance is {tolerance!r}; expected a relative distance such as 1e-3, or 0"
+            )
     chosen, patterns = parse_ranges(steps, "steps"), parse_patterns(exclude, "exclude")
     ours, theirs = read_side(a, attempts[0], chosen), read_side(b, attempts[1], chosen)
-    common = common_steps(ours.attempts, theirs.attempts)
+    if isinstance(a, Dump) or isinstance(b, Dump):
+        ours, theirs = without_stages(ours), without_stages(theirs)
     matching = match_names(ours.tensors, theirs.tensors, names, patterns)
-    require_pairs(matching, ours.tensors, theirs.tensors)
-    pairs = matching.pairs
+    _check_common(ours, theirs, matching)
+    pairs, common = matching.pairs, sorted(ours.attempts.keys() & theirs.attempts.keys())
+    shares = similarities(ours, theirs, pairs, common)
+    opposed = _opposed(shares, pairs)
     judge, history = Judge(pairs, tolerance), History(pairs)
     first = first_unequal = None
     remarks: dict[str, str] = {}
     totals: Counter[int] = Counter()
     for rows in measure(ours, theirs, pairs, common):
+        if rows.step[0] in opposed:
+            rows = _with_directions(rows, opposed[rows.step[0]])
         judged = judge.judge(rows)
         history.add(rows, judged)
         totals.update(dict(enumerate(np.bincount(judged.status).tolist())))
+        for key, remark in step_remarks(rows, judged, pairs, agreed=first is None):
+            remarks.setdefault(key, remark)
         if first is None and judged.first is not None:
             first = difference(rows, judged.first, pairs, judged.tolerance)
         if first_unequal is None and judged.first_unequal is not None:
             first_unequal = difference(rows, judged.first_unequal, pairs, judged.tolerance)
-        remarks = dict(_remarks(rows, judged, pairs)) | remarks
-    if not any(n for status, n in totals.items() if status > POOLED):
-        raise InputError(f"the runs have nothing in common that can be compared: {_why(totals)}")
-    notes = [*reversed(remarks.values()), *_left_out(ours, theirs)]
-    if totals[INCOMPLETE]:
-        notes.append(
-            f"{totals[INCOMPLETE]:,} of {totals.total():,} rows lack a rank's piece in one run, "
-            "and were not compared"
-        )
+    overview = history.overview()
+    _check_compared(overview, bool(ours.captured and theirs.captured))
     return Comparison(
         "diverged" if first else "close" if first_unequal else "identical",
         first,
         first_unequal,
         history.tensors(),
-        history.overview(),
-        unmatched(matching.only_a),
-        unmatched(matching.only_b),
-        tuple(notes),
+        overview,
+        _unmatched(matching.only_a),
+        _unmatched(matching.only_b),
+        (*remarks.values(), *left_out(ours, theirs, totals)),
+        shares,
     )
-
-
-def _why(totals: Counter[int]) -> str:
-    if totals[INCOMPLETE]:
-        return "their tensors lack some ranks' pieces; capture every rank that holds one"
-    if totals[POOLED]:
-        return (
-            "they split the batch differently, and all their rows depend on that; "
-            "capture grads or params in both"
-        )
-    return "no tensor was captured at the same step in both"

@@ -20,6 +20,7 @@ from distprobe.format.version import check_version
 
 FORMATS = {
     "json": "distprobe.analysis.export.json_files",
+    "msprobe": "distprobe.analysis.msprobe.export",
     "tensorboard": "distprobe.analysis.export.events",
 }
 _RECEIPT_VERSION = 1

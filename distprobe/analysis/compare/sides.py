@@ -1,0 +1,85 @@
+"""What each side of a comparison holds: a run, one attempt of it, or a folder of msprobe's."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from distprobe.analysis.compare.names import Tensor
+from distprobe.analysis.msprobe.dump import Dump, dumped_gradients
+from distprobe.format.errors import ConfigError
+from distprobe.format.ranges import Ranges, format_numbers
+
+if TYPE_CHECKING:
+    from distprobe.analysis.run import Run
+
+# Every run has these kinds, whatever it was asked to capture.
+ALWAYS_ON = ("logged", "saved_param")
+
+
+@dataclass(frozen=True)
+class Side:
+    source: "Run | Dump"
+    # For each step, the attempt that stands for it.
+    attempts: dict[int, int]
+    tensors: list[Tensor]
+    # The steps that have rows of a probe.
+    captured: set[int]
+    sketch: int = 0
+
+
+def _of_dump(dump: Dump, attempt: int | None, steps: Ranges) -> Side:
+    if attempt:
+        raise ConfigError(f"{dump.root} is msprobe's and has no attempt {attempt}; give 0 for it")
+    attempts = {step: 0 for step in dump.summaries if step in steps}
+    names = dict.fromkeys(
+        gradient.name
+        for _, by_rank in dumped_gradients(dump, attempts)
+        for gradients in by_rank.values()
+        for gradient in gradients
+    )
+    return Side(dump, attempts, [Tensor("grad", name) for name in names], set(attempts))
+
+
+def _of_run(run: "Run", attempt: int | None, steps: Ranges) -> Side:
+    found = run.sql(
+        f"SELECT attempt, step, bool_or(kind NOT IN {ALWAYS_ON}) AS captured FROM summary"
+        " GROUP BY ALL ORDER BY ALL"
+    ).to_pylist()
+    known = {row["attempt"] for row in found}
+    if attempt is not None and attempt not in known:
+        have = f"it has {format_numbers(known)}" if known else "it has no rows"
+        raise ConfigError(f"{run.folder.root} has no rows of attempt {attempt}; {have}")
+    chosen = {
+        row["step"]: row
+        for row in found
+        if attempt in (None, row["attempt"]) and row["step"] in steps
+    }
+    attempts = {step: row["attempt"] for step, row in chosen.items()}
+    tensors = run.sql(
+        "SELECT kind, name, slot, first_rank FROM summary"
+        # These two kinds measure one run's own rounding.
+        " WHERE kind NOT IN ('reference', 'reference_error')"
+        " AND list_contains(?::INTEGER[], attempt) GROUP BY kind, name, slot, first_rank"
+        " ORDER BY first_rank, min(seq), kind, name, slot",
+        [sorted(set(attempts.values()))],
+    )
+    widths = run.sql("SELECT max(len(sketch)) FROM (SELECT sketch FROM summary LIMIT 1000)")
+    return Side(
+        run,
+        attempts,
+        [Tensor(**row) for row in tensors.to_pylist()],
+        {step for step, row in chosen.items() if row["captured"]},
+        widths[0][0].as_py() or 0,
+    )
+
+
+def read_side(source: "Run | Dump", attempt: int | None, steps: Ranges) -> Side:
+    """The `steps` of `attempt`, or else of each step's latest."""
+    if isinstance(source, Dump):
+        return _of_dump(source, attempt, steps)
+    return _of_run(source, attempt, steps)
+
+
+def without_stages(side: Side) -> Side:
+    """msprobe knows nothing of pipeline stages."""
+    tensors = dict.fromkeys(tensor._replace(first_rank=0) for tensor in side.tensors)
+    return replace(side, tensors=list(tensors))
