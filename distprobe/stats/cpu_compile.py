@@ -8,7 +8,7 @@ from pathlib import Path
 
 from distprobe.format.errors import DistprobeWarning
 
-_SOURCES = ("cpu_kernel", "cpu_loops", "cpu_plan", "hashes", "record", "simd")
+_SOURCES = ("cpu_fill", "cpu_kernel", "cpu_loops", "cpu_plan", "hashes", "record", "simd")
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from typing import Any
 from numba import float64, int32, int64
 from numba.extending import register_jitable
 
+from distprobe.stats import cpu_fill, cpu_plan, record
 from distprobe.stats import cpu_loops as loops
-from distprobe.stats import cpu_plan, record
 from distprobe.stats.cpu_loops import GROUPS
 from distprobe.stats.cpu_plan import BOUNDS, BOXES, BUCKETS, HISTOGRAM, ITEMSIZE, N_AXES, N_BOUNDS
 from distprobe.stats.hashes import LANES
@@ -70,8 +70,10 @@ def _fill(
             lead = index & (LANES - 1)
             count = min(run, min(end - position - held, (GROUPS - groups) * LANES - lead))
             source = address + offset * itemsize
-            loops.number(keys, upcoming, groups, index, count, source + ahead * itemsize, itemsize)
-            loops.fetch(block, groups * LANES, lead, count, source, stride, memory_end, setup)
+            cpu_fill.number(
+                keys, upcoming, groups, index, count, source + ahead * itemsize, itemsize
+            )
+            cpu_fill.fetch(block, groups * LANES, lead, count, source, stride, memory_end, setup)
             groups += (lead + count + LANES - 1) >> 4
             held += count
             offset += run_stride - (length - run) * stride
@@ -171,16 +173,16 @@ def kernel(wide: bool) -> Callable[..., None]:
             # Wide integers are hashed as integers, unless they are scaled.
             how = setup[cpu_plan.WIDEN]
             if wide and how == cpu_plan.INT32:
-                loops.widen(block, size, how)
+                cpu_fill.widen(block, size, how)
                 how = cpu_plan.SIGNED
             if not wide or inverse != 1.0:
-                loops.widen(block, size, how)
+                cpu_fill.widen(block, size, how)
                 how = cpu_plan.AS_IS
             if inverse != 1.0:
-                loops.unscale(block, size, inverse)
+                cpu_fill.unscale(block, size, inverse)
             fingerprint += loops.fingerprint(block, size, keys, upcoming)[0]
             if wide:
-                loops.widen(block, size, how)
+                cpu_fill.widen(block, size, how)
 
             for at in range(setup[N_BOUNDS]):
                 edge = setup[BOUNDS + at]

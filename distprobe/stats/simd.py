@@ -1,12 +1,12 @@
 """Explicit vector loops for Numba, written as Python that emits LLVM's generic vector code.
 
-Numba's own loops vectorise or not by the compiler's version and mood. These always do, at whatever
+Whether Numba's own loops vectorise depends on its version. These always do, at whatever
 width the CPU has, and need no type inference, so they compile quickly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -85,6 +85,12 @@ class Value:
 
     def view(self, element: ir.Type) -> "Value":
         return self.cast("bitcast", element)
+
+    def paired(self) -> "Value":
+        """32-bit lanes as half as many 64-bit ones. The even lanes are the low halves."""
+        return self.code.wrap(
+            self.code.builder.bitcast(self.raw, ir.VectorType(I64, self.lanes // 2))
+        )
 
     def choose(self, yes: "Value", no: Any) -> "Value":
         return self.code.wrap(self.code.builder.select(self.raw, yes.raw, yes.like(no).raw))
@@ -175,6 +181,23 @@ class Code:
     def either(self, condition: Value) -> Any:
         """`with code.either(c) as (yes, no):`, and then `with yes:` and `with no:`."""
         return self.builder.if_else(condition.raw)
+
+
+class Format(NamedTuple):
+    """The float whose bits a word holds."""
+
+    word: ir.IntType
+    real: ir.Type
+    fraction: int
+    infinity: int
+    magnitude: int
+    sign: int
+
+
+def float_format(block: Value) -> Format:
+    if block.pointee == I32:
+        return Format(I32, F32, 23, 0xFF << 23, 2**31 - 1, -(2**31))
+    return Format(I64, F64, 52, 0x7FF << 52, 2**63 - 1, -(2**63))
 
 
 def emitted(*results: types.Type, inline: bool = False) -> Callable[[Callable[..., Any]], Any]:
