@@ -74,15 +74,16 @@ class Writer:
         self._flush_wanted = True
         self._wake.set()
 
-    def close(self, timeout: float = CLOSE_TIMEOUT) -> bool:
+    def close(self, timeout: float | None = None) -> bool:
         """Write what is left. Returns whether that was done in time."""
+        timeout = CLOSE_TIMEOUT if timeout is None else timeout
         self._stopping = True
         self._wake.set()
         self._thread.join(timeout)
         if self._thread.is_alive():
+            self._faults.warn("stuck", f"{self._folder.root} did not answer in {timeout:g} s")
             lost = self._recorder.n_rows + sum(map(len, self._tables))
-            reason = f"{self._folder.root} did not answer in {timeout:.0f} s; {lost} rows are lost"
-            self._faults.warn("stuck", reason)
+            self._recorder.drop(lost, "the job ended before they could be written")
         return not self._thread.is_alive()
 
     def _run(self) -> None:

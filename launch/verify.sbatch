@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Checks a checkpoint. Its arguments are those of `distprobe verify`, and so is its exit status.
+#
+#   sbatch --cpus-per-task=8 verify.sbatch checkpoints/step-1000 --manifest step-1000.json
+#
+# PYTHON is the interpreter that has distprobe (python).
+#
+#SBATCH --job-name=distprobe-verify
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+set -euo pipefail
+
+exec "${PYTHON:-python}" -m distprobe verify "$@"
