@@ -92,7 +92,7 @@ class Probe:
         if not session.clock.ended:
             names = names if step is session.current_step() else set()
             self._logged_early = (session.current_step(), names | {name})
-        session.resurvey()
+        session.glance()
         layout = batch_layout(value, session.models[0]) if session.models else Layout()
         if is_dtensor(value) and layout.layout == "partial" and value.dim() == 0:
             session.faults.warn(
@@ -109,7 +109,7 @@ class Probe:
 
     def _checkpoint(self, path: str | os.PathLike[str]) -> None:
         session = self._session()
-        session.resurvey()
+        session.glance()
         label = self._folder.label(Path(path).expanduser())
         for model in session.models:
             session.record("saved_param", saved_items(model, label))

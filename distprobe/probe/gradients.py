@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from distprobe.probe import torch_private
@@ -107,7 +108,7 @@ class Gradients(Collector):
         tensor, tap = weight.differentiated(), self._taps.get(weight)
         if tensor is None or not tensor.requires_grad or (tap and tap[0]() is tensor):
             return
-        if weight.fsdp is None and weight.value() is None:
+        if is_lazy(tensor):
             return
         # FSDP1 makes new views for each forward. Their hooks go when their graph does.
         if tap and weight.fsdp is None:

@@ -152,7 +152,7 @@ class ModuleHook:
         return None
 
     def _trace(self, args: Any, value: Any) -> Any:
-        if torch.compiler.is_exporting():
+        if torch_private.is_exporting():
             return None
         found = self._pick(args, value)
         torch.ops.distprobe.observe(

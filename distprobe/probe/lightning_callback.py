@@ -24,7 +24,7 @@ def _callback_classes() -> tuple[type, ...]:
 class _Follower(*_callback_classes()):  # type: ignore[misc]
     def _follow(self, trainer: Any, link: TrainerLink) -> None:
         self._link = link
-        link.logs_losses_itself()
+        link.gives_batches_and_losses()
         link.next_step_is(trainer.global_step)
         save = trainer.save_checkpoint
 
@@ -38,8 +38,9 @@ class _Follower(*_callback_classes()):  # type: ignore[misc]
     def _leave(self, trainer: Any) -> None:
         vars(trainer).pop("save_checkpoint", None)
 
-    def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         self._link.next_step_is(trainer.global_step)
+        self._link.batch(batch)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
         self._link.loss(loss)

@@ -65,6 +65,12 @@ class Passes(Collector):
         # For each model whose forward is running, whether that pass is part of a step.
         self._running: dict[int, bool] = {}
         self._seen_with_grad: set[int] = set()
+        # The models that have trained in training mode, those that have had a training pass in
+        # this step, and those with a pass that only eval mode marked as an evaluation.
+        self._seen_training: set[int] = set()
+        self._passed: set[int] = set()
+        self._doubted: set[int] = set()
+        self.trainer_gives_inputs = False
 
     def plan(self) -> None:
         session = self.session
@@ -72,11 +78,16 @@ class Passes(Collector):
         inputs = arguments if "input" in session.planned else nothing
         loss = _loss if session.logs_losses and session.planned else nothing
         guarded = partial(session.faults.guarded, "follow a forward pass")
+        # Backward and the optimizer show where a step is too, so compiled code is left alone
+        # unless something in it is to be read.
+        targets = {selection.target for selection in session.planned.values()}
+        untraced = loss is nothing and targets <= {"parameter"}
         for index, model in enumerate(session.models):
             root = model.root
             enter, leave = guarded(partial(self._enter, index)), guarded(partial(self._exit, index))
-            hooks[root, index, inputs] = partial(ModuleHook, root, enter, inputs, before=True)
-            hooks[root, index, loss, "exit"] = partial(ModuleHook, root, leave, loss, always=True)
+            hook = partial(ModuleHook, root, eager_only=untraced)
+            hooks[root, index, inputs, untraced] = partial(hook, enter, inputs, before=True)
+            hooks[root, index, loss, untraced, "exit"] = partial(hook, leave, loss, always=True)
             blocks = {model.modules[name] for name in model.blocks}
             children = [child for _, child in called_children("", root)]
             # A hook on some blocks alone would keep compiled blocks from sharing their graph.
@@ -102,20 +113,42 @@ class Passes(Collector):
 
     def _is_training(self, index: int, call: Call) -> bool:
         session = self.session
-        if not session.clock.has_ended:
-            session.resurvey()
-            if session.models[index].stage is not None and torch_private.in_shape_inference():
-                return False
         root = session.models[index].root
         checkpointed = root.training and not call.compiled and torch_private.in_autograd_function()
+        if session.trained and index not in session.trained:
+            # A frozen model is evaluating when the trained ones are, if they ever leave eval mode.
+            known = session.trained & self._seen_training
+            if any(session.models[n].root.training for n in session.trained):
+                return True
+            return not known and bool(call.grad_enabled or session.trained & self._seen_with_grad)
         if call.grad_enabled or checkpointed:
-            # Jobs do train in eval mode, so that alone does not make an evaluation.
+            if not session.clock.has_ended:
+                session.resurvey()
+                if session.models[index].stage is not None and torch_private.in_shape_inference():
+                    return False
+            if root.training:
+                self._seen_training.add(index)
+            elif index in self._seen_training and index in session.trained:
+                self._doubted.add(index)
+                return False
             self._seen_with_grad.add(index)
+            self._passed.add(index)
             return True
-        if index in session.trained or (index in self._seen_with_grad and not session.optimizers):
-            return False
-        # A frozen model never has gradients. It is evaluating when the trained ones are.
-        return not session.trained or any(session.models[n].root.training for n in session.trained)
+        return not session.trained and (
+            bool(session.optimizers) or index not in self._seen_with_grad
+        )
+
+    def step_finished(self) -> None:
+        """A model that stepped with no pass but those in eval mode now trains in that mode."""
+        for index in self._doubted - self._passed:
+            self._seen_training.discard(index)
+            if self.session.kinds & {"input", "activation", "activation_grad"}:
+                self.session.faults.warn(
+                    "eval mode",
+                    f"the model began to train in eval mode at step "
+                    f"{self.session.current_step().number}, whose forwards were not captured",
+                )
+        self._doubted, self._passed = set(), set()
 
     def _enter(self, index: int, call: Call, found: Callable[[], Found]) -> None:
         if torch_private.in_backward():
@@ -124,16 +157,20 @@ class Passes(Collector):
         self._running.pop(index, None)
         session.watch.forward_began()
         training = self._running[index] = self.in_step(index, call)
-        if training and "input" in session.kinds:
-            model = session.models[index]
-            kind = module_type(model.root)
-            items = [
-                Item(model.name, plain(tensor), batch_layout(tensor, model), slot, kind)
-                for slot, tensor in readable(argument_names(model.root, found()))
-            ]
-            session.record("input", items)
-            if session.settings.flight.steps:
-                self._keep_random_state(model)
+        if training and "input" in session.kinds and not self.trainer_gives_inputs:
+            self.record_inputs(argument_names(session.models[index].root, found()), index)
+
+    def record_inputs(self, found: Found, index: int = 0) -> None:
+        session = self.session
+        model = session.models[index]
+        kind = module_type(model.root)
+        items = [
+            Item(model.name, plain(tensor), batch_layout(tensor, model), slot, kind)
+            for slot, tensor in readable(found)
+        ]
+        session.record("input", items)
+        if session.settings.flight.steps:
+            self._keep_random_state(model)
 
     def _keep_random_state(self, model: Model) -> None:
         step, key = self.session.current_step(), ("random_state", model.name, "")

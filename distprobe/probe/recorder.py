@@ -73,6 +73,8 @@ class Recorder:
 
     def keep(self, step: Step, kind: str, items: Sequence[Item], call: int = 0) -> None:
         """Save whole tensors that get no row. This waits for the device."""
+        if self.forked:
+            return
         on_host = [i._replace(tensor=i.tensor.cpu()) for i in items if i.tensor is not None]
         rows = [_row(item, self._copies(item, ("tensors",))) for item in on_host]
         with self._lock:

@@ -70,6 +70,7 @@ class Session:
         self._weights: dict[str, list[Weight]] = {}
         self._keep: dict[str, tuple[str, ...]] = {}
         self._surveyed = False
+        self._glanced = False
         self._n_optimized = 0
         self._by_hand = False
         self._updates: list[Update] = []
@@ -85,7 +86,7 @@ class Session:
 
     def add_models(self, models: dict[str, nn.Module], around: Surroundings | None = None) -> None:
         self._given.update({key: (module, None) for key, module in models.items()})
-        self._surveyed = around is not None
+        self._surveyed = around is not None and torch.is_grad_enabled()
         self._survey(around)
 
     def resurvey(self) -> None:
@@ -93,6 +94,12 @@ class Session:
         if not self._surveyed:
             self._surveyed = True
             self._survey(look_around() if self.output.launch.world_size > 1 else None)
+
+    def glance(self) -> None:
+        """Look for a value that is logged before training starts, without settling anything."""
+        if not self._surveyed and not self._glanced:
+            self.resurvey()
+            self._surveyed, self._glanced = False, True
 
     def _survey(self, around: Surroundings | None) -> None:
         for key, (module, _) in self._given.items():
@@ -309,6 +316,7 @@ class Session:
 
     def finish(self) -> None:
         number = self.current_step().number
+        self.passes.step_finished()
         self.clock.finish()
         self.output.record.last_step = number
         self.output.writer.step_ended()

@@ -96,8 +96,10 @@ def has_own_hooks(module: nn.Module) -> bool:
 class _Unseen(OrderedDict[int, Any]):
     """Hooks that run as usual, but that the checks in torch's transformer.py take for none."""
 
-    def __bool__(self) -> bool:
-        return len(self) > 0 and sys._getframe(1).f_globals is not vars(nn.modules.transformer)
+    def __len__(self) -> int:
+        return (
+            0 if sys._getframe(1).f_globals is vars(nn.modules.transformer) else super().__len__()
+        )
 
 
 def hide_from_fast_path(layer: nn.Module) -> Callable[[], None]:
@@ -159,6 +161,11 @@ def is_compiled(module: nn.Module) -> bool:
 def has_compiled() -> bool:
     """Whether torch.compile has traced anything in this process."""
     return bool(loaded("torch._dynamo.convert_frame", "FRAME_COUNTER"))
+
+
+def is_exporting() -> bool:
+    """The public function of this name is always true while torch 2.8 compiles."""
+    return torch.compiler._is_exporting_flag
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from distprobe.probe import torch_private
+from distprobe.probe.nested import tensors_in
 from distprobe.probe.session import Session
 
 # Each trainer's module and class, and the module of ours that has its `follow(trainer, link)`.
@@ -32,8 +33,17 @@ class TrainerLink:
     def loss(self, loss: Tensor) -> None:
         self._session.faults.guarded("log the loss", self._session.passes.log_loss)(loss)
 
-    def logs_losses_itself(self) -> None:
+    def batch(self, batch: Any) -> None:
+        self._session.faults.guarded("capture inputs", self._record_batch)(batch)
+
+    def _record_batch(self, batch: Any) -> None:
+        if self._session.begin() and "input" in self._session.kinds:
+            self._session.passes.record_inputs(tensors_in(batch))
+
+    def gives_batches_and_losses(self) -> None:
+        """For a trainer that may never call the model itself."""
         self._session.logs_losses = False
+        self._session.passes.trainer_gives_inputs = True
 
 
 def trainer_classes() -> tuple[type, ...]:

@@ -112,6 +112,16 @@ def test_a_compiled_optimizer_step_is_still_a_step(tmp_path):
     assert [row["step"] for row in shards(tmp_path, name="head.bias")] == [0, 1, 2]
 
 
+def test_gradient_probes_leave_the_compiled_graph_as_it_is(tmp_path):
+    model, graphs = Toy(depth=1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    compiled = torch.compile(lambda x: model(x) * 1, backend=lambda g, _: graphs.append(g) or g)
+    with attach(model, optimizer, tmp_path, "grads"):
+        train(compiled, optimizer)
+    assert ["distprobe" in graph.code for graph in graphs] == [False]
+    assert [row["step"] for row in shards(tmp_path, name="head.bias")] == [0, 1]
+
+
 def test_an_exported_model_holds_nothing_of_ours(tmp_path):
     model = Toy(depth=1)
     with attach(model, None, tmp_path):

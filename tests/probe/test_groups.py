@@ -70,7 +70,7 @@ def pipeline(name, run_dir):
         indices, count, group, dp_rank = [rank // 2], 2, mesh["pp"].get_group(), rank % 2
     modules = {f"chunk{index}": stage_module(index) for index in indices}
     if group is not None:
-        fully_shard(*modules.values(), mesh=mesh["dp"])
+        fully_shard(*modules.values(), mesh=mesh["dp"]).set_force_sum_reduction_for_comms(True)
     stages = [
         pipelining.PipelineStage(module, index, count, torch.device("cpu"), group=group)
         for index, module in zip(indices, modules.values(), strict=True)

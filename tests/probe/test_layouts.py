@@ -46,7 +46,8 @@ def ddp(model, **options):
 def fsdp(model, mesh=None, **options):
     mesh = init_device_mesh("cpu", (WORLD,)) if mesh is None else mesh
     for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh, **options)
+        # Gloo in torch 2.8 sums when it is asked to average.
+        fully_shard(module, mesh=mesh, **options).set_force_sum_reduction_for_comms(True)
     return model, dist.get_rank()
 
 

@@ -167,7 +167,9 @@ def test_lightning_with_no_code_is_unchanged_and_reports_its_checkpoint(tmp_path
     assert_describes(row, model.head.weight.grad)
     clipped = sum(row["l2"] ** 2 for row in shards(run_dir, kind="grad", step=0)) ** 0.5
     assert clipped == pytest.approx(0.01, rel=1e-4)
-    assert [row["matches_live"] for row in matches(run_dir) if row["step"] == 3] == [True] * 16
+    assert_describes(*shards(run_dir, kind="input", step=3), batch(1))
+    saved = [row for row in matches(run_dir) if "net." in (row["tensor"] or "")]
+    assert [(row["step"], row["matches_live"]) for row in saved] == [(3, True)] * 16
 
 
 def test_the_lightning_callback_resumes_at_the_trainers_own_step(tmp_path):

@@ -247,14 +247,14 @@ def test_a_frozen_encoder_stays_on_its_fused_path(tmp_path):
     assert names(tmp_path) == ["layers.0", "layers.1"]
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_evaluation_between_steps_leaves_no_rows(tmp_path, mode):
     def job(run_dir, evaluate):
         models = {"policy": Toy(), "frozen": Toy(seed=1).requires_grad_(False).eval()}
         optimizer = torch.optim.SGD(models["policy"].parameters(), lr=0.1)
         with attach(models, optimizer, run_dir):
             for step in range(2):
-                if evaluate:
+                if evaluate and (step or mode is not torch.enable_grad):
                     models["policy"].eval()
                     with mode():
                         models["frozen"](batch(9)), models["policy"](batch(9))
@@ -269,6 +269,18 @@ def test_evaluation_between_steps_leaves_no_rows(tmp_path, mode):
     rows = job(tmp_path / "evaluated", evaluate=True)
     assert rows == job(tmp_path / "plain", evaluate=False)
     assert (1, "activation", "frozen.layers.1", 0) in rows
+
+
+def test_a_model_that_goes_on_to_train_in_eval_mode_loses_one_step_and_says_so(tmp_path):
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with (
+        pytest.warns(DistprobeWarning, match="eval mode at step 1"),
+        attach(model, optimizer, tmp_path, "activations", include="head"),
+    ):
+        train(model, optimizer, 1)
+        train(model.eval(), optimizer, 3)
+    assert [row["step"] for row in shards(tmp_path)] == [0, 2, 3]
 
 
 def test_a_step_holds_one_step_of_each_optimizer(tmp_path):
