@@ -62,17 +62,22 @@ function scaleTicks(low, high, text) {
 
 const shortFigure = (value) => (value >= 1e-3 && value < 1e4 ? String(value) : value.toExponential().replace("+", ""));
 
-// The range and ticks of a log scale that spans `rows`.
+const levelsOf = (rows) => rows.flatMap((row) => row.cells.map((cell) => (cell && !cell.state ? cell.level : NaN)));
+
+// The range and ticks of a log scale for `rows`. A few tensors that are only rounding noise would
+// take up most of it, so it ends a decade below the lowest tenth of the cells.
 function logScale(rows) {
-  let [low, high] = extent(rows.flatMap((row) => row.cells.map((cell) => (cell && !cell.state ? cell.level : NaN))));
-  if (low > high) [low, high] = [0, 0];
+  const levels = Float64Array.from(levelsOf(rows)).filter(Number.isFinite).sort();
+  const [least, high] = [levels[0] ?? 0, levels.at(-1) ?? 0];
+  const low = Math.max(least, (levels[Math.floor(levels.length / 10)] ?? 0) - 1);
   const pad = Math.max(0, 0.3 - (high - low)) / 2;
-  return { low: low - pad, high: high + pad, ...scaleTicks(low - pad, high + pad, shortFigure) };
+  const note = low > least && `The palest colour goes down to ${figure(10 ** least)}.`;
+  return { low: low - pad, high: high + pad, note, ...scaleTicks(low - pad, high + pad, shortFigure) };
 }
 
 // A scale of factors from 1. It ends at 4 or more, so that noise stays pale, and at 100 or less.
 function factorScale(rows) {
-  const high = Math.min(2, Math.max(Math.log10(4), logScale(rows).high));
+  const high = Math.min(2, Math.max(Math.log10(4), extent(levelsOf(rows))[1]));
   return { low: 0, high, ...scaleTicks(0, high, (factor) => `×${factor}`) };
 }
 
@@ -89,6 +94,12 @@ function stepTicks(grid) {
   }
   if (ticks.length < 3) ticks.splice(0, 3, ...range(n).filter((i) => i % Math.ceil(n / 10) === 0).map((i) => [i, grid.first[i]]));
   return { tickvals: ticks.map((tick) => tick[0]), ticktext: ticks.map((tick) => String(tick[1])) };
+}
+
+// The first and last index of each stretch of true values.
+function stretches(flags) {
+  const starts = range(flags.length).filter((i) => flags[i] && !flags[i - 1]);
+  return starts.map((start) => [start, [...flags, false].indexOf(false, start) - 1]);
 }
 
 const shortened = (text) => (text.length > 46 ? `${text.slice(0, 22)}…${text.slice(-23)}` : text);
@@ -123,7 +134,7 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
   });
   const rowHeight = shown.length > 400 ? 4 : Math.max(12, Math.min(30, Math.floor(360 / shown.length)));
   const plotHeight = Math.max(120, rowHeight * shown.length);
-  const { low, high, ...ticks } = scale;
+  const { low, high, note, ...ticks } = scale;
   const traces = [
     layer((cell) => (cell.state ? null : cell.level), {
       colorscale: colourScale(SCALE), zmin: low, zmax: high,
@@ -140,7 +151,7 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
   const column = mark?.step == null ? -1 : columnOf(grid, mark.step);
   // The frame stands about three pixels clear of its cell.
   const [padX, padY] = [0.5 + grid.first.length / 300, 0.5 + 3 / rowHeight];
-  const frames = shown.flatMap((row, y) => (column >= 0 && isMarked(row) ? [y] : [])).slice(0, MOST_ROWS);
+  const frames = column < 0 ? [] : stretches(shown.map(isMarked)).slice(0, MOST_ROWS);
   const labelled = range(shown.length).filter((y) => y % Math.ceil(12 / rowHeight) === 0);
   const label = (row) => {
     const others = row.members.length - 1;
@@ -155,8 +166,8 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
       tickvals: labelled, ticktext: labelled.map((y) => label(shown[y])), tickfont: { size: 11, color: COLOUR.ink },
       showgrid: false, ticks: "outside", ticklen: 4, tickcolor: "#fff", range: [shown.length - 0.5, -0.5],
     },
-    shapes: frames.flatMap((y) => [["#fff", 5], ["#000", 2]].map(([color, width]) => ({
-      type: "rect", x0: column - padX, x1: column + padX, y0: y - padY, y1: y + padY, line: { color, width },
+    shapes: frames.flatMap(([top, bottom]) => [["#fff", 5], ["#000", 2]].map(([color, width]) => ({
+      type: "rect", x0: column - padX, x1: column + padX, y0: top - padY, y1: bottom + padY, line: { color, width },
     }))),
   });
   const cellAt = ({ points: [point] }) => shown[point.y]?.cells[point.x];
@@ -167,6 +178,7 @@ async function drawHeatmap(section, { grid, rows, scale, title, describe, open, 
   node.on("plotly_unhover", () => (byId("tip").hidden = true));
   node.on("plotly_click", (click) => cellAt(click) && open(cellAt(click), click.points[0].x));
   drawKey(section.querySelector(".key"), shown, [
+    note,
     isThinned(grid) && "A column keeps the worst of several steps.",
     size > 1 && `A row keeps the worst of ${size}, and names the one that stands out most.`,
   ]);

@@ -39,14 +39,14 @@ function showInstead(node, message) {
 function valueAxis(values, factor) {
   const [low, high] = extent(values.filter((value) => value !== 0));
   if (!(low > 0 && high > factor * low)) return { type: "linear" };
-  return { type: "log", dtick: high > 30 * low ? Math.ceil(Math.log10(high / low) / 6) : "D2" };
+  return { type: "log", tickformat: ".4~g", dtick: high > 30 * low ? Math.ceil(Math.log10(high / low) / 6) : "D2" };
 }
 
-function stepRule(step, text, colour) {
+function stepRule(step, text, colour, xanchor) {
   return {
     type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
     line: { color: colour, width: 1, dash: "dot" },
-    label: { text, textposition: "end", textangle: 0, xanchor: "right", yanchor: "top", font: { color: colour, size: 11 } },
+    label: { text: ` ${text} `, textposition: "start", textangle: 0, xanchor, yanchor: "bottom", font: { color: colour, size: 11 } },
   };
 }
 
@@ -72,9 +72,10 @@ function drawLines(node, lines, { broken = [], step = null, logFrom = 1, height 
       marker: { symbol, color, size: 7 }, hovertemplate: "step %{x:d}",
     });
   }
-  const [first, last] = extent(lines.flatMap((line) => [...line.steps]));
-  const shapes = data.restarts.map((each) => stepRule(each.step, `attempt ${each.attempt} `, COLOUR.zero));
-  if (step !== null) shapes.push(stepRule(step, `step ${step} `, COLOUR.ink));
+  const [first, last] = extent([...lines.flatMap((line) => [...line.steps]), ...broken]);
+  const rule = (at, text, colour) => stepRule(at, text, colour, at - first < 0.9 * (last - first) ? "left" : "right");
+  const shapes = data.restarts.map((each) => rule(each.step, `attempt ${each.attempt}`, COLOUR.zero));
+  if (step !== null) shapes.push(rule(step, `step ${step}`, COLOUR.ink));
   node.replaceChildren();
   return draw(node, traces, {
     height, yaxis, shapes, showlegend: true,

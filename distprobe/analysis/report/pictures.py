@@ -89,7 +89,12 @@ def _ranks(run: Run, ranks: list[int]) -> list[Data]:
 
 def _histograms(run: Run, named: Sequence[tuple[Any, ...]]) -> Data:
     kinds, names, steps = ([place[i] for place in named] for i in range(3))
-    table = _query(run, "histograms", kinds=kinds, names=names, steps=steps)
+    _query(run, "histograms", kinds=kinds, names=names, steps=steps)
+    table = run.sql(
+        "SELECT id, step, numel, n_zero, n_nan, n_inf, abs_max, loss_scale, hist_exp, hist_count,"
+        " len(hist_exp) AS length FROM latest JOIN report_histograms"
+        " USING (kind, name, slot, first_rank, step) WHERE hist_exp IS NOT NULL ORDER BY id, step"
+    )
     return {
         name: pack(numbers(pc.list_flatten(column) if name.startswith("hist_") else column))
         for name, column in zip(table.column_names, table.columns, strict=True)

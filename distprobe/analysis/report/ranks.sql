@@ -1,6 +1,6 @@
 -- A cell for each kind, rank and column: the tensor in which the rank is furthest from its peers.
 WITH own AS (
-    SELECT kind, id, step, rank_column, rank, call, s.seq, n_nan, n_inf,
+    SELECT kind, id, step, rank_column, rank, first_rank, call, s.seq, n_nan, n_inf,
         -- Pieces of one tensor are set against each other, but a term only against its own sum's.
         if(s.layout = 'global', NULL, shard) AS piece,
         log2(greatest(rms, 1e-300)) + 0 * rms AS level,
@@ -12,7 +12,8 @@ WITH own AS (
     SELECT *, if(tiny, 0, level - median(level) OVER (PARTITION BY id, step, call, piece)) AS ratio
     FROM own
 ), cells AS (
-    SELECT kind, rank, rank_column, arg_max({id: id, step: step, ratio: ratio}, abs(ratio)) AS far,
+    SELECT kind, rank, rank_column, min(first_rank) AS stage,
+        arg_max({id: id, step: step, ratio: ratio}, abs(ratio)) AS far,
         min({step: step, seq: seq, id: id, flag: if(n_nan > 0, 2, 4)})
             FILTER (n_nan + n_inf > 0) AS broken
     FROM compared GROUP BY kind, rank, rank_column
@@ -34,9 +35,10 @@ WITH own AS (
 )
 SELECT kind, rank, rank_column AS "column", far.ratio AS ratio,
     coalesce(broken.id, odd.id, far.id) AS tensor, coalesce(broken.step, odd.step, far.step) AS step,
-    -- The bits are named in data.js. A collective spreads a NaN, so those that come later are told apart.
+    -- The bits are named in data.js. A collective spreads a NaN, so those that come later are told
+    -- apart, within a pipeline stage: stages count `seq` separately.
     1 | coalesce(broken.flag, 0) | if(odd IS NULL, 0, 8) | if(copied, 256, 0) | if(
         [broken.step, broken.seq] > min([broken.step, broken.seq]) FILTER (broken IS NOT NULL)
-            OVER (PARTITION BY kind, rank_column) AND broken IS NOT NULL, 128, 0
+            OVER (PARTITION BY kind, stage, rank_column) AND broken IS NOT NULL, 128, 0
     ) AS flags
 FROM cells LEFT JOIN outvoted USING (kind, rank, rank_column) LEFT JOIN copies USING (kind, rank, rank_column)

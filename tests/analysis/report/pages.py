@@ -53,7 +53,7 @@ def report(path, rows, **options):
     return path / "report.html"
 
 
-def _unpack(value):
+def unpack(value):
     if list(value) != ["packed"]:
         return value
     planes = np.frombuffer(zlib.decompress(base64.b64decode(value["packed"])), np.uint8)
@@ -63,7 +63,7 @@ def _unpack(value):
 def data_of(page):
     """The data that is embedded in a report, with its arrays unpacked."""
     found = re.search(r'<script id="data"[^>]*>(.*?)</script>', page.read_text("utf-8"))
-    return json.loads(found[1], object_hook=_unpack)
+    return json.loads(found[1], object_hook=unpack)
 
 
 def cells_of(grids, kind):

@@ -182,6 +182,16 @@ def test_pooled_rows_keep_and_name_the_odd_rank_and_tensor(browser, tmp_path):
         assert labels(page, "layers") == [f"w{i}" for i in range(100)]
 
 
+def test_the_fp16_range_of_a_gradient_allows_for_the_loss_scale(browser, tmp_path):
+    rows = [row([0, 1e-10, 1e-9, 2.0], loss_scale=65536.0)]
+    with opened(browser, report(tmp_path, rows)) as page:
+        page.locator("#tensor-rows tr").click()
+        assert page.locator("#histogram .annotation-text").all_text_contents()[:2] == [
+            "fp16 at loss scale 65536: 25% above",
+            "fp8 e5m2: 50% below",
+        ]
+
+
 def test_a_run_with_no_rows_opens(browser, tmp_path):
     assert main(["report", str(create_folder(tmp_path).root)]) == 0
     with opened(browser, tmp_path / "report.html") as page:

@@ -9,12 +9,12 @@ from tests.analysis.report.pages import (
     BASE,
     HOSTILE,
     LAYERS,
-    _unpack,
     activation,
     cells_of,
     data_of,
     gradient,
     report,
+    unpack,
 )
 from tests.analysis.runs import row, sharded
 
@@ -32,8 +32,8 @@ def flagged(cells, flag):
 
 def test_packing_keeps_four_digits_over_the_whole_range():
     values = np.array([0, -0.3, 1e-300, 1.7976931348623157e308, np.nan, np.inf, -np.inf, 2**53 - 1])
-    np.testing.assert_array_equal(_unpack(pack(values)), values)
-    np.testing.assert_allclose(_unpack(pack(values, exact=False)), values, rtol=2**-13)
+    np.testing.assert_array_equal(unpack(pack(values)), values)
+    np.testing.assert_allclose(unpack(pack(values, exact=False)), values, rtol=2**-13)
 
 
 def test_curves_are_the_mean_loss_and_the_norm_of_all_gradients(healthy):
@@ -124,6 +124,13 @@ def test_faults_of_ranks_and_of_coverage_are_told_apart(tmp_path):
     _, cells = cells_of(data["layers"], "grad")
     assert (flagged(cells, ABSENT), flagged(cells, INCOMPLETE)) == ([[0, 0]], [[1, 0]])
     assert data["curves"]["norm"][0]["caveat"] == "incomplete"
+
+
+def test_a_nan_is_not_called_later_for_a_seq_of_another_pipeline_stage(tmp_path):
+    place = {"kind": "activation", "name": "a"}
+    rows = [row([np.nan], rank=r, first_rank=r, seq=5 * (1 - r), **place) for r in range(2)]
+    _, cells = cells_of(data_of(report(tmp_path, rows))["rank_grids"], "activation")
+    assert (flagged(cells, NAN), flagged(cells, LATER)) == ([[0, 0], [1, 0]], [])
 
 
 def test_a_repeated_step_is_drawn_from_its_last_attempt(tmp_path):
