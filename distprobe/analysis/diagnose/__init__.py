@@ -46,27 +46,24 @@ def _explains(root: Finding, other: Finding) -> bool:
     if root.severity == "error":
         return later >= 0
     # A suspicion hides no error, nor what comes long after it, unless it is of a lasting state.
-    lasting = root.rule in SYMPTOMS
+    lasting = root.rule in SYMPTOMS and root.rule != "spike"
     return other.severity == "warning" and later >= 0 and (lasting or later <= _SOON)
 
 
 def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Errors as they happened, then warnings, with what each one explains moved under it."""
-
-    def order(finding: Finding) -> tuple[bool, float, int]:
-        error = finding.severity == "error"
-        step = (finding.step or 0) if error else 0
-        return not error, step, list(_BY_NAME).index(finding.rule)
-
+    line = {rule.name: number for number, rule in enumerate(RULES)}
     families: list[list[Finding]] = []
-    for finding in sorted(findings, key=order):
+    for finding in sorted(findings, key=lambda f: (f.severity, f.step or 0, line[f.rule])):
         for family in families:
             if any(_explains(member, finding) for member in family):
                 family.append(finding)
                 break
         else:
             families.append([finding])
-    return tuple(replace(root, consequences=tuple(rest)) for root, *rest in families)
+    roots = [replace(root, consequences=tuple(rest)) for root, *rest in families]
+    # Among warnings, a definite mechanism says more than an earlier symptom.
+    return tuple(sorted(roots, key=lambda f: 0 if f.severity == "error" else 1 + line[f.rule]))
 
 
 def _notes(case: Case) -> Iterator[str]:

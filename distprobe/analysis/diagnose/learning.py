@@ -56,15 +56,21 @@ def _no_gradient(case: Case, limits: Limits) -> Iterator[Finding]:
         idle = _family(row["name"]) in used_experts
         if _is_cut_off(row, limits) and not idle and (row["absent"] or not cancelled):
             groups[bool(row["n_alive"])].append(row | {"step": row["since"]})
-    outputs = case.run.sql("SELECT DISTINCT name FROM tensor_rows WHERE kind = 'activation'")
+    outputs = case.run.sql(
+        "SELECT DISTINCT name FROM tensor_rows WHERE kind = 'activation' AND numel > 0"
+    )
     ran = set(outputs["name"].to_pylist())
     for stopped, cut in groups.items():
         first = cut[0]
         # Otherwise it may be a head that this task does not use.
-        in_use = len(cut) >= len(rows) / 2 or any(
-            (not ran or not ran.isdisjoint(_owners(row["name"])))
-            and not _may_be_idle(row["name"], alive, ran)
-            for row in cut[:50]
+        in_use = (
+            len(cut) >= len(rows) / 2
+            or any(
+                (not ran or not ran.isdisjoint(_owners(row["name"])))
+                # A branch may run and be given no weight, which leaves zeros.
+                and not _may_be_idle(row["name"], alive, ran if row["absent"] else set())
+                for row in cut[:50]
+            )
         )
         rounded = first["may_underflow"] and not first["absent"]
         certain = in_use and not stopped and not rounded and first["n_steps"] > 1

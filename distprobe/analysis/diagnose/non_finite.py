@@ -18,6 +18,7 @@ _BACKWARD = (
     "torch.where",
     "a custom backward, or a faulty device",
 )
+_PIPED = ("the pipeline stage before this one made it, after its last captured module",)
 _CAUSES = {
     "input": ("a corrupt sample", "preprocessing that divides by zero or overflows"),
     "activation": _FORWARD,
@@ -85,6 +86,7 @@ def _find(case: Case, limits: Limits) -> Iterator[Finding]:
     for row in rows:
         (origins if all(row[k] == first[k] for k in key) else later).append(row)
     ranks = [row["rank"] for row in origins]
+    piped = first["kind"] == "input" and first["first_rank"] > 0
     table, rank = ("latest_shards", "rank") if case.has_shards else ("latest", "worst_rank")
     own = f" AND rank = {first['rank']}" if case.has_shards else ""
     yield finding(
@@ -93,7 +95,7 @@ def _find(case: Case, limits: Limits) -> Iterator[Finding]:
         f"first {'NaN' if first['n_nan'] else 'Inf'} in {tensor(first)}{on_ranks(ranks)}",
         *_evidence(case, first, later),
         ranks=ranks,
-        causes=_CAUSES.get(first["kind"], ()),
+        causes=_PIPED if piped else _CAUSES.get(first["kind"], ()),
         query=f"SELECT {rank}, seq, kind, name, n_nan, n_inf, abs_max FROM {table} WHERE step = "
         f"{first['step']}{own} AND seq BETWEEN {max(0, first['seq'] - 5)} AND {first['seq'] + 5} "
         "ORDER BY seq",

@@ -17,9 +17,12 @@ def _batches_are_fixed(case: Case) -> bool:
 
 def _find(case: Case, limits: Limits) -> Iterator[Finding]:
     rows = case.rows("outlier_rank", limits, has_shards=case.has_shards)
-    # A model fits some fixed batches sooner than others.
-    if rows and rows[0]["kind"] not in ("input", "activation") and _batches_are_fixed(case):
-        return
+    if rows and _batches_are_fixed(case):
+        # Then ranks differ for good, as their batches do, and some are fitted sooner.
+        rows = case.rows(
+            "outlier_rank", limits, has_shards=case.has_shards, factor=limits["factor"] ** 3
+        )
+        rows = [row for row in rows if row["kind"] in ("input", "activation")]
     for first in rows[:1]:
         key = ("kind", "name", "slot", "first_rank")
         ranks = {row["rank"] for row in rows if all(row[k] == first[k] for k in key)}
@@ -53,5 +56,5 @@ OUTLIER_RANK = Rule(
         "its device is faulty, or it runs other code or settings",
     ),
     explains=("spike", "growth"),
-    limits={"factor": 1.5, "steps": 4},
+    limits={"factor": 1.3, "steps": 4},
 )

@@ -58,6 +58,6 @@ OVERFLOW_RISK = Rule(
         "a model that was trained in bfloat16 or float32 and now runs in float16",
         "logits or a residual stream that have grown",
     ),
-    explains=("spike", "growth", "outlier_rank"),
+    explains=("spike", "growth", "outlier_rank", "vanishing", "underflow"),
     limits={"share": 0.25},
 )

@@ -1,5 +1,6 @@
 """Where each rank of an attempt was last seen, and whether it still lives."""
 
+import math
 import os
 import socket
 import time
@@ -78,14 +79,23 @@ def sightings(case: Case, attempt: Coverage, silence: float) -> list[Sighting]:
     return seen
 
 
+def _tensor_key(each: Sighting) -> tuple[object, ...]:
+    return tuple(each.last.get(key) for key in ("step", "kind", "name", "slot", "call"))
+
+
 def laggards(ranks: Sequence[Sighting]) -> list[Sighting]:
     """The ranks that got least far, which may be all of them."""
     staged = len({each.last["first_rank"] for each in ranks if each.last}) > 1
 
-    def progress(each: Sighting) -> tuple[float, ...]:
+    # Ranks that log different things number one tensor differently.
+    seqs = {_tensor_key(each): each.last.get("seq", 0) for each in ranks}
+
+    def progress(each: Sighting) -> tuple[float, float]:
+        record, step = each.rank.record, each.rank.last_step
+        if step is None or (record and record.last_step == step):
+            return -1 if step is None else step, math.inf
         # Stages run different code, so only the clock can order them.
-        within = each.last.get("time" if staged else "seq", 0)
-        return each.rank.last_step or 0, each.last.get("step", 0), within
+        return step, each.last.get("time", 0) if staged else seqs[_tensor_key(each)]
 
     least = min(map(progress, ranks))
     return [each for each in ranks if progress(each) == least]

@@ -1,9 +1,7 @@
 """`bad_resume`: an attempt that does not go on from where the ones before it were."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
@@ -11,10 +9,18 @@ import numpy as np
 from distprobe.analysis.database import literal
 from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.seams import (
+    Seam,
+    Snapshot,
+    apart,
+    changed,
+    distance,
+    pairs,
+    relative,
+    seams,
+    step_of,
+)
 from distprobe.analysis.diagnose.wording import count, likewise, tensor
-
-# The rows of one kind at one step, by name, slot and stage.
-Snapshot = dict[tuple[str, str, int], Row]
 
 _WEIGHTS = (
     "the weights were not loaded, or load_state_dict(strict=False) matched too few names",
@@ -24,72 +30,6 @@ _STATE = (
     "the optimizer's state was not saved or not loaded",
     "the optimizer was built again after loading",
 )
-
-
-@dataclass(frozen=True)
-class Seam:
-    """Where an attempt begins."""
-
-    case: Case
-    attempt: int
-    start: int
-    # The steps that have rows, by kind and attempt.
-    steps: dict[str, dict[int, list[int]]]
-
-    def at(self, kind: str, attempt: int, step: int) -> Snapshot:
-        if step not in self.steps[kind].get(attempt, ()):
-            return {}
-        rows = self.case.rows("snapshot", kind=kind, attempt=attempt, step=step)
-        saved = kind == "saved_param"
-        return {(row["name"], "" if saved else row["slot"], row["first_rank"]): row for row in rows}
-
-    def first(self, kind: str) -> Snapshot:
-        """This attempt's first rows of `kind`."""
-        return self.at(kind, self.attempt, min(self.steps[kind].get(self.attempt, [-1])))
-
-    def earlier(self, kind: str) -> list[tuple[int, int]]:
-        """The steps and attempts of earlier rows of `kind`, in order."""
-        held = self.steps[kind].items()
-        return sorted((step, a) for a, steps in held if a < self.attempt for step in steps)
-
-    def before(self, kind: str, step: int, back: int = 0) -> Snapshot:
-        """The earlier attempts' last rows up to `step`, or those `back` captured steps before."""
-        latest = dict(place for place in self.earlier(kind) if place[0] <= step)
-        steps = list(latest)[::-1][back:]
-        return self.at(kind, latest[steps[0]], steps[0]) if steps else {}
-
-
-def _step(snapshot: Snapshot) -> int | None:
-    return next((row["step"] for row in snapshot.values()), None)
-
-
-def _pairs(new: Snapshot, old: Snapshot) -> list[tuple[Row, Row]]:
-    """The tensors that both hold whole. A rank's own tensors compare only at one world size."""
-    pairs = [(row, old[key]) for key, row in new.items() if key in old]
-    return [
-        (a, b)
-        for a, b in pairs
-        if a["fingerprint"] and b["fingerprint"] and a["numel"] == b["numel"]
-        if "local" not in (a["layout"], b["layout"]) or a["n_ranks"] == b["n_ranks"]
-    ]
-
-
-def _distance(a: Row, b: Row) -> float:
-    """How far apart two tensors are, or without sketches the least that they can be."""
-    if a["sketch"] and b["sketch"] and len(a["sketch"]) == len(b["sketch"]):
-        return math.dist(a["sketch"], b["sketch"])
-    return abs(a["l2"] - b["l2"])
-
-
-def _relative(a: Row, b: Row) -> float:
-    return _distance(a, b) / (max(a["l2"], b["l2"]) or 1)
-
-
-def _apart(new: Snapshot, old: Snapshot) -> float:
-    """The distance over all tensors, as a share of their norm. NaN if they have none in common."""
-    pairs = _pairs(new, old)
-    norm = math.hypot(*(max(a["l2"], b["l2"]) for a, b in pairs))
-    return math.hypot(*(_distance(a, b) for a, b in pairs)) / norm if norm else math.nan
 
 
 def _found(row: Row, severity: str, message: str, *lines: str, causes: tuple[str, ...]) -> Finding:
@@ -107,66 +47,77 @@ def _found(row: Row, severity: str, message: str, *lines: str, causes: tuple[str
 
 def _counted_anew(seam: Seam, limits: Limits) -> Iterator[Finding]:
     """At step 0 an attempt is a new start, unless it holds weights that were already trained."""
-    new, initial = seam.first("param"), seam.before("param", 0)
-    for kind in ("saved_param", "param"):
-        for step, attempt in seam.earlier(kind)[:-4:-1]:
-            distance = _apart(new, seam.at(kind, attempt, step))
-            if _step(new) == 0 < step and (
-                distance < 0.5 * _apart(new, initial) if initial else distance == 0
-            ):
+    new, initial = seam.first("param"), seam.initial()
+    for kind in ("saved_param", "param") if step_of(new) == 0 else ():
+        for attempt, step in seam.earlier(kind)[:-4:-1]:
+            gap = apart(new, seam.at(kind, attempt, step))
+            if step > 0 and (gap < 0.5 * apart(new, initial) if initial else gap == 0):
                 adam = any(row["eps"] for row in seam.first("grad").values())
                 yield _found(
                     next(iter(new.values())),
                     "error" if adam or seam.earlier("optimizer_state") else "warning",
                     f"attempt {seam.attempt} has the weights from about step {step} of attempt "
                     f"{attempt}, but starts again at step 0",
-                    f"they are {distance:.2g} of their norm from those, and no optimizer state "
-                    "gave it a later step",
+                    f"they are {gap:.2g} of their norm from those, and no optimizer state gave it "
+                    "a later step",
                     causes=(*_STATE, "the optimizer has no state; then set start_step"),
                 )
                 return
 
 
+def _wrong_weights(seam: Seam, step: int, limits: Limits) -> tuple[list[tuple[Row, Row]], bool]:
+    """The weights that are not where the parent left them, and whether that is known exactly."""
+    new, old = seam.first("param"), seam.before("param", step)
+    if step == seam.start:
+        for exact in (
+            old if step_of(old) == step else {},
+            seam.at("saved_param", seam.parent, step - 1),
+        ):
+            if exact:
+                return changed(new, exact), True
+        updates = seam.at("update", seam.parent, step - 1) if step_of(old) == step - 1 else {}
+        due = {
+            key: row
+            | {"sketch": np.add(row["sketch"], updates[key]["sketch"]).tolist(), "step": step}
+            for key, row in old.items()
+            if row["sketch"] and updates.get(key, {}).get("sketch")
+        }
+        if due:
+            return [
+                (a, b) for a, b in pairs(new, due) if a["sketch"] and relative(a, b) > 1e-4
+            ], True
+    if (moved := changed(new, old)) and apart(new, seam.initial()) == 0:
+        return moved, False
+    # Weights move on, and after a restart not bit for bit, but no faster than they did.
+    older, wrong = seam.before("param", step, back=1), []
+    for a, b in moved:
+        c = older.get((a["name"], a["slot"], a["first_rank"]))
+        if c and a["numel"] >= 64 and (pace := distance(b, c) / (b["step"] - c["step"])):
+            reach = limits["factor"] * pace * (step - b["step"] + step - seam.start)
+            wrong += [(a, b)] if distance(a, b) > reach and relative(a, b) > 1e-3 else []
+    return wrong if 4 * len(wrong) >= sum(a["numel"] >= 64 for a, _ in moved) else [], False
+
+
 def _weights(seam: Seam, limits: Limits) -> Iterator[Finding]:
     new = seam.first("param")
-    if (step := _step(new)) is None:
+    if (step := step_of(new)) is None:
         return
     # Jobs number a checkpoint by the step that made it, or by the next.
-    near = [
-        seam.at(kind, attempt, s)
-        for kind, due in (("param", step), ("saved_param", step - 1))
-        for s, attempt in seam.earlier(kind)
-        if abs(s - due) <= 1
-    ]
-    for pairs in (_pairs(new, old) for old in near):
-        if pairs and all(a["fingerprint"] == b["fingerprint"] for a, b in pairs):
-            return
-    saved, old = seam.before("saved_param", step - 1), seam.before("param", step)
-    exact = step == seam.start and step in (_step(old), (_step(saved) or -2) + 1)
-    if exact:
-        old = old if _step(old) == step else saved
-        wrong = [(a, b) for a, b in _pairs(new, old) if a["fingerprint"] != b["fingerprint"]]
-    else:
-        # Weights move on, and after a restart not bit for bit, but no faster than they did.
-        older = seam.before("param", step, back=1)
-        wrong = []
-        for a, b in _pairs(new, old):
-            c = older.get((a["name"], a["slot"], a["first_rank"]))
-            if c and a["numel"] >= 256 and (speed := _distance(b, c) / (b["step"] - c["step"])):
-                steps = step - b["step"] + step - seam.start
-                if _distance(a, b) > limits["factor"] * speed * steps and _relative(a, b) > 1e-3:
-                    wrong.append((a, b))
-        if len(wrong) < sum(row["numel"] >= 256 for row in new.values()) / 4:
-            return
+    for kind, due in (("param", step), ("saved_param", step - 1)):
+        for attempt, near in seam.earlier(kind):
+            old = seam.at(kind, attempt, near) if abs(near - due) <= 1 else {}
+            if pairs(new, old) and not changed(new, old):
+                return
+    wrong, exact = _wrong_weights(seam, step, limits)
     if not wrong:
         return
-    a, b = max(wrong, key=lambda pair: _relative(*pair))
-    reset = _apart(new, seam.before("param", 0)) == 0
+    a, b = max(wrong, key=lambda pair: (pair[0]["numel"] >= 64, relative(*pair)))
+    reset = apart(new, seam.initial()) == 0
     yield _found(
         a,
-        "error" if reset or _relative(a, b) > (0.01 if exact else 0.5) else "warning",
-        f"attempt {seam.attempt} does not resume with the weights that attempt {b['attempt']} had",
-        f"{tensor(a)} is {_relative(a, b):.2g} of its norm from what it was at step {b['step']}",
+        "error" if reset or relative(a, b) > (0.01 if exact else 0.5) else "warning",
+        f"attempt {seam.attempt} does not resume with the weights that attempt {seam.parent} had",
+        f"{tensor(a)} is {relative(a, b):.2g} of its norm from what it was at step {b['step']}",
         "the weights are those of step 0" if reset else "",
         likewise([a, *(row for row, _ in wrong)]),
         causes=_WEIGHTS,
@@ -186,11 +137,11 @@ def _angle(state: Snapshot, grads: Snapshot) -> float:
 
 def _state(seam: Seam, limits: Limits) -> Iterator[Finding]:
     new = seam.first("optimizer_state")
-    if (step := _step(new)) is None or not (old := seam.before("optimizer_state", step)):
+    if (step := step_of(new)) is None or not (old := seam.before("optimizer_state", step)):
         return
     last = next(iter(old.values()))
-    gap, pairs = step - last["step"], _pairs(new, old)
-    squares = [(a, b) for a, b in pairs if a["slot"] in ("exp_avg_sq", "square_avg") and b["mean"]]
+    gap, both = step - last["step"], pairs(new, old)
+    squares = [(a, b) for a, b in both if a["slot"] in ("exp_avg_sq", "square_avg") and b["mean"]]
     kept = median(a["mean"] / b["mean"] for a, b in squares) if squares else 1
     grads, old_grads = (
         seam.at("grad", seam.attempt, step),
@@ -204,9 +155,9 @@ def _state(seam: Seam, limits: Limits) -> Iterator[Finding]:
         )
     elif 1000 * max(_angle(new, grads), 1e-9) < _angle(old, old_grads):
         row, line = next(iter(new.values())), "momentum holds this step's gradient and no other"
-    elif not gap and step == seam.start and _apart(new, old) > 0.01 + 10 * _apart(grads, old_grads):
-        row = max(pairs, key=lambda pair: _distance(*pair))[0]
-        line = f"with the same gradients, it is {_apart(new, old):.2g} of its norm from the earlier"
+    elif not gap and step == seam.start and apart(new, old) > 0.01 + 10 * apart(grads, old_grads):
+        row = max(both, key=lambda pair: distance(*pair))[0]
+        line = f"with the same gradients, it is {apart(new, old):.2g} of its norm from the earlier"
     else:
         return
     message = f"attempt {seam.attempt} does not resume with the optimizer state of attempt "
@@ -216,7 +167,7 @@ def _state(seam: Seam, limits: Limits) -> Iterator[Finding]:
 def _overlap(seam: Seam, limits: Limits) -> Iterator[Finding]:
     """What the gradients alone show, where a step was run twice."""
     new, old = seam.at("grad", seam.attempt, seam.start), seam.before("grad", seam.start)
-    if _step(old) != seam.start:
+    if step_of(old) != seam.start:
         return
     for key, row in new.items():
         rates = row["lr"], old.get(key, {}).get("lr")
@@ -234,15 +185,13 @@ def _overlap(seam: Seam, limits: Limits) -> Iterator[Finding]:
             return
     after = seam.at("grad", seam.attempt, seam.start + 1)
     old_after = seam.before("grad", seam.start + 1)
-    if _step(old_after) == seam.start + 1 and _apart(new, old) == 0:
-        if (
-            distance := _apart(after, old_after)
-        ) > 0.01 and "optimizer_state" not in seam.case.kinds:
+    if step_of(old_after) == seam.start + 1 and apart(new, old) == 0:
+        if (gap := apart(after, old_after)) > 0.01 and "optimizer_state" not in seam.case.kinds:
             yield _found(
                 next(iter(new.values())),
                 "warning",
                 f"attempt {seam.attempt} repeats step {seam.start} exactly, but not its update",
-                f"the next step's gradients are {distance:.2g} of their norm from the earlier ones",
+                f"the next step's gradients are {gap:.2g} of their norm from the earlier ones",
                 causes=_STATE,
             )
 
@@ -270,18 +219,10 @@ def _loss(seam: Seam, limits: Limits) -> Iterator[Finding]:
 def _find(case: Case, limits: Limits) -> Iterator[Finding]:
     if len(case.coverage) < 2:
         return
-    steps: dict[str, dict[int, list[int]]] = defaultdict(dict)
-    query = "SELECT kind, attempt, list(DISTINCT step) AS steps FROM summary GROUP BY ALL"
-    for row in case.run.sql(query).to_pylist():
-        steps[row["kind"]][row["attempt"]] = row["steps"]
-    for attempt in case.coverage[1:]:
-        starts = [record.first_step for record in attempt.records if record.first_step is not None]
-        starts += [min(own[attempt.attempt]) for own in steps.values() if attempt.attempt in own]
-        if starts:
-            seam = Seam(case, attempt.attempt, min(starts), steps)
-            checks = (_weights, _state, _overlap, _loss) if seam.start else (_counted_anew,)
-            found = [each for check in checks for each in check(seam, limits)]
-            yield from sorted(found, key=lambda each: each.severity)[:1]
+    for seam in seams(case):
+        checks = (_weights, _state, _overlap, _loss) if seam.start else (_counted_anew,)
+        found = [each for check in checks for each in check(seam, limits)]
+        yield from sorted(found, key=lambda each: each.severity)[:1]
 
 
 BAD_RESUME = Rule(

@@ -60,48 +60,63 @@ def _spike(case: Case, limits: Limits) -> Iterator[Finding]:
     )
 
 
-def _sustained(row: Row, limits: Limits) -> Row | None:
-    """The rise in which the tensor's history ends, unless it is of a kind that training has."""
+def _climb(row: Row, limits: Limits) -> Row | None:
+    """The rise in which the tensor's history ends, if it ends in one."""
     levels = np.array(row["levels"])
     # A run that has diverged may collapse in its last steps.
     end = int(levels.argmax())
     rise = levels[end] - levels[: end + 1].min()
     if end < 0.75 * (len(levels) - 1) or rise <= math.log(limits["factor"]):
         return None
-    start = int(np.flatnonzero(levels[: end + 1] <= levels[end] - 0.97 * rise)[-1])
-    climb = levels[start : end + 1]
-    if len(climb) < _LEAST_POINTS:
-        return None
-    quarters = np.diff(np.interp(np.linspace(0, len(climb) - 1, 5), range(len(climb)), climb))
-    shares = quarters / quarters.sum()
-    # What starts near zero grows by a large factor, but ever more slowly, and ends near 1.
-    exponential = shares.min() > 0.05 and shares[-1] > 0.15
-    steady = exponential and shares.min() > 0.15 and row["kind"] == "activation"
-    size = math.exp(min(levels[end], 700))
-    large = shares.min() > 0.02 and size > limits["size"] ** 2
-    if not (large or (exponential and size > limits["size"]) or (steady and rise > 4)):
-        return None
+    start = int(np.flatnonzero(levels[: end + 1] <= levels[end] - 0.92 * rise)[-1])
     return row | {
         "step": row["steps"][start],
         "attempt": row["attempts"][start],
         "last_step": row["steps"][end],
-        "sizes": (math.exp(min(levels[start], 700)), size),
+        "levels": levels[start : end + 1].clip(-700, 700),
+        "rise": rise,
     }
 
 
+def _is_unbounded(climb: Row, limits: Limits) -> bool:
+    """What starts near zero grows by a large factor too, but ever more slowly, to about 1."""
+    levels, size = climb["levels"], math.exp(climb["levels"][-1])
+    # One jump is a spike, even if the tensor stays up.
+    if len(levels) < _LEAST_POINTS or np.diff(levels).max() >= (levels[-1] - levels[0]) / 2:
+        return False
+    ends = np.interp(np.linspace(0, len(levels) - 1, 5), range(len(levels)), levels)
+    # Each quarter's share of the rise, which is a quarter if it is exponential.
+    shares = np.diff(ends) / (levels[-1] - levels[0])
+    large = size > limits["size"] ** 2 and shares.min() > 0.02
+    keeps_pace = size > limits["size"] and shares.min() > 0.05 and shares[-1] > 0.15
+    long = len(levels) >= 16 or climb["rise"] > math.log(3 * limits["factor"])
+    exponential = long and shares.min() > 0.17 and climb["kind"] != "grad"
+    return bool(large or keeps_pace or exponential)
+
+
 def _growth(case: Case, limits: Limits) -> Iterator[Finding]:
-    rows = [grown for row in case.rows("growth", limits) if (grown := _sustained(row, limits))]
-    for first in rows[:1]:
-        low, high = first["sizes"]
-        yield finding(
-            first,
-            "warning",
-            f"{tensor(first)} grows {high / low:.3g}-fold by step {first['last_step']}, and does "
-            "not level off",
-            f"its rms goes from {low:.3g} to {high:.3g}, and rises in each quarter of those steps",
-            likewise(rows),
-            query=over_steps(first, "rms, abs_max"),
-        )
+    climbs = [climb for row in case.rows("growth", limits) if (climb := _climb(row, limits))]
+    unbounded = [climb for climb in climbs if _is_unbounded(climb, limits)]
+    if not unbounded:
+        return
+    # It begins in the first tensor that went about as far, whatever the shape of its rise.
+    clear = unbounded[0]
+    first = next(
+        climb
+        for climb in climbs
+        if climb["kind"] == clear["kind"] and climb["rise"] >= 0.75 * clear["rise"]
+        if climb["levels"][-1] >= clear["levels"][-1] - 0.5
+    )
+    low, high = np.exp(first["levels"][[0, -1]]).tolist()
+    yield finding(
+        first,
+        "warning",
+        f"{tensor(first)} grows {high / low:.3g}-fold by step {first['last_step']}, and does not "
+        "level off",
+        f"its rms goes from {low:.3g} to {high:.3g}",
+        likewise([first, *unbounded]),
+        query=over_steps(first, "rms, abs_max"),
+    )
 
 
 SPIKE = Rule(
@@ -113,6 +128,7 @@ SPIKE = Rule(
         "a faulty device, if it begins inside the model on one rank",
         "a learning rate that is too high, if it is on every rank",
     ),
+    explains=("vanishing", "no_gradient", "not_updated", "growth"),
     limits={"factor": 3, "lone_factor": 30},
 )
 GROWTH = Rule(

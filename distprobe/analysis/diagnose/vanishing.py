@@ -21,6 +21,9 @@ def _find(case: Case, limits: Limits) -> Iterator[Finding]:
         return
     kind = "grad" if "grad" in case.kinds else "optimizer_state"
     rows = case.rows("vanishing_eps", limits, kind=kind)
+    # Queries and keys often start out near eps, so a few weights must be far below it.
+    if len(rows) < 0.4 * max((row["n_weights"] for row in rows), default=0):
+        rows = [row for row in rows if 20 * row["size"] < limits["eps"] * row["eps"]]
     for first in rows[:1]:
         yield finding(
             first,

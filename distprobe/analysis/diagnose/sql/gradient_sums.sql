@@ -25,7 +25,8 @@ WITH terms AS (
     WHERE kind IN ('unclipped_grad', 'grad') AND layout != 'local' AND sound AND numel > 0
         AND isfinite(list_sum(sketch))
 ), chosen AS (
-    FROM reduced QUALIFY row_number() OVER (PARTITION BY step, name, first_rank ORDER BY kind DESC) = 1
+    FROM reduced
+    QUALIFY row_number() OVER (PARTITION BY step, name, first_rank ORDER BY kind DESC) = 1
 ), previous AS (
     SELECT attempt, step + 1 AS step, name, first_rank, a AS p FROM reduced WHERE kind = 'grad'
 )

@@ -4,7 +4,8 @@ WITH levels AS (
         ntile(48) OVER (PARTITION BY era, kind, name, slot, first_rank ORDER BY step) AS part
     FROM tensor_rows
     WHERE log_of(rms) IS NOT NULL AND n_nan = 0 AND is_float(dtype) AND (
-        kind IN ('activation', 'param') OR is_loss(kind, name) AND min > 0 OR kind = 'grad' AND sound
+        kind IN ('activation', 'param') OR is_loss(kind, name) AND min > 0
+        OR kind = 'grad' AND sound
     )
 ), points AS (
     SELECT era, kind, name, slot, first_rank, min(step) AS step, min(attempt) AS attempt,

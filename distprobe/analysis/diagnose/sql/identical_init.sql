@@ -10,7 +10,9 @@ WITH params AS (
     -- A frozen reference or teacher is a copy by design, and has no gradient.
     FROM params WHERE random AND if(
         $has_grads,
-        (name, first_rank) IN (SELECT (name, first_rank) FROM tensor_rows WHERE kind = 'grad' AND numel > 0),
+        (name, first_rank) IN (
+            SELECT (name, first_rank) FROM tensor_rows WHERE kind = 'grad' AND numel > 0
+        ),
         start != finish OR NOT followed
     )
 )

@@ -1,7 +1,7 @@
 -- Each rank's last tensor in one attempt and when it was captured, and how long a step can take.
 WITH steps AS (
     SELECT rank, step, min(epoch(time)) AS began, max(epoch(time)) AS ended,
-        arg_max({kind: kind, name: name, slot: slot, first_rank: first_rank, seq: seq},
+        arg_max({kind: kind, name: name, slot: slot, call: call, first_rank: first_rank, seq: seq},
             (phase(kind) NOT IN (2, 6), seq)) AS tensor
     FROM shards WHERE attempt = $attempt AND step >= $since GROUP BY rank, step
 ), paced AS (

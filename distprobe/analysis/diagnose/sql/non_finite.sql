@@ -31,21 +31,22 @@ WITH bad AS (
     WHERE NOT harmful
     GROUP BY ALL
     HAVING bool_or(NOT step_harmed AND step = first_step)
-        OR count(*) FILTER (NOT step_harmed AND has_gradients AND (kind = 'input' OR NOT has_nan)) > 1
+        OR count_if(NOT step_harmed AND has_gradients AND (kind = 'input' OR NOT has_nan)) > 1
         OR bool_or(NOT has_nan AND regexp_matches(name || slot, '(?i)mask'))
         OR bool_or(NOT has_nan AND step = first_step AND last_finite > seq)
 ), faults AS (
     SELECT *, kind IN ('activation', 'param') AND NOT s.has_gradients OR step_harmed AS serious
     FROM judged j JOIN captured_steps s USING (step)
-    WHERE harmful OR (kind, name, slot, first_rank) NOT IN (SELECT (kind, name, slot, first_rank) FROM masks)
+    WHERE harmful
+        OR (kind, name, slot, first_rank) NOT IN (SELECT (kind, name, slot, first_rank) FROM masks)
 ), origin AS (
     SELECT step, serious FROM faults ORDER BY NOT serious, step LIMIT 1
 ), spread AS (
     SELECT count(DISTINCT (kind, name, slot, first_rank)) AS n_tensors, max(step) AS last_step
     FROM faults WHERE step >= (SELECT step FROM origin)
 )
-SELECT r.attempt, step, rank, kind, name, slot, first_rank, call, r.seq, layout, numel, n_nan, n_inf,
-    r.loss_scale, serious, n_tensors, last_step, phase(kind) AS phase,
+SELECT r.attempt, step, rank, kind, name, slot, first_rank, call, r.seq, layout, numel,
+    n_nan, n_inf, r.loss_scale, serious, n_tensors, last_step, phase(kind) AS phase,
     -- A logged metric may be computed from anything, so it comes last.
     kind = 'logged' AND NOT is_loss(kind, name) AS is_metric
 FROM rank_rows r

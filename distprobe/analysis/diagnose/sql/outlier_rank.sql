@@ -1,9 +1,11 @@
 -- Ranks on which a tensor stays far from what it is on their data-parallel peers.
 WITH uneven AS (
-    SELECT *, ln($factor) * if(phase(kind) = 1, 1, 2) AS bar
+    -- Losses vary more between batches than outputs do, and gradients more again.
+    SELECT *, ln($factor) * phase(kind) AS bar
     FROM tensor_rows
     WHERE layout = 'local' AND n_ranks >= 3 AND coalesce(dp_size, 3) >= 3 AND n_nan = 0
-        AND is_float(dtype) AND (phase(kind) = 1 OR is_loss(kind, name) OR phase(kind) = 3 AND sound)
+        AND is_float(dtype)
+        AND (phase(kind) = 1 OR is_loss(kind, name) OR phase(kind) = 3 AND sound)
         AND (kind = 'logged' OR numel >= 8 * n_ranks)
 ), suspects AS (
     -- The summary narrows the search, so that few tensors' shards are read.
@@ -21,7 +23,8 @@ WITH uneven AS (
     -- Without shards there are the highest rank, the lowest, and the rest together.
     SELECT step, kind, name, slot, first_rank, unnest([worst_rank, -1, -2]), NULL, unnest([
         rank_rms_max, rank_rms_min,
-        sqrt(greatest(0, n_ranks * rms * rms - rank_rms_max ** 2 - rank_rms_min ** 2) / (n_ranks - 2))
+        sqrt(greatest(0, n_ranks * rms * rms - rank_rms_max ** 2 - rank_rms_min ** 2)
+            / (n_ranks - 2))
     ])
     FROM uneven SEMI JOIN suspects USING (kind, name, slot, first_rank) WHERE NOT $has_shards
 ), seated AS (
@@ -36,7 +39,8 @@ WITH uneven AS (
     FROM seated JOIN suspects USING (kind, name, slot, first_rank)
     WINDOW peers AS (PARTITION BY step, kind, name, slot, first_rank, seat)
 ), lasting AS (
-    SELECT *, count(*) OVER onward AS n_steps, sum(if(far, sign(gap), 0)) OVER onward * sign(gap) AS n_far
+    SELECT *, count(*) OVER onward AS n_steps,
+        sum(if(far, sign(gap), 0)) OVER onward * sign(gap) AS n_far
     FROM compared WHERE rank >= 0
     WINDOW onward AS (PARTITION BY kind, name, slot, first_rank, rank ORDER BY step DESC)
     QUALIFY far AND n_far >= greatest($steps, 0.8 * n_steps)
@@ -49,5 +53,6 @@ WITH uneven AS (
 SELECT attempt, step, kind, name, slot, first_rank, rank, rms, exp(usual) AS usual, n_steps, n_far
 FROM starts JOIN captured_steps USING (step)
 -- In the summary the worst rank has a row only while it is the worst.
-WHERE $has_shards OR n_far >= 0.8 * (SELECT count(DISTINCT step) FROM uneven u WHERE u.step >= starts.step)
+WHERE $has_shards
+    OR n_far >= 0.8 * (SELECT count(DISTINCT step) FROM uneven u WHERE u.step >= starts.step)
 ORDER BY phase(kind) > 1, step, place(kind, first_rank, seq), rank;

@@ -4,9 +4,9 @@ WITH outputs AS (
         if('float16' IN (dtype, compute_dtype), 'float16', dtype) AS format,
         if(format = 'float16', 65504, 3.38e38) AS largest,
         -- A mask fills with the dtype's lowest value, or with some other that never changes.
-        min <= -0.99 * largest OR min = max OR regexp_matches(name || slot, '(?i)mask')
-            OR count(*) OVER (PARTITION BY name, slot, first_rank, min) > 2 AND abs(min + max) > 0.99 * -min
-                AND min % 1000 = 0 AS masked,
+        min <= -0.99 * largest OR regexp_matches(name || slot, '(?i)mask')
+            OR count(*) OVER (PARTITION BY name, slot, first_rank, min) > 2 AND min % 1000 = 0
+            AS masked,
         if(masked, max, abs_max) AS top
     FROM tensor_rows
     WHERE kind = 'activation' AND dtype IN ('float16', 'bfloat16', 'float32')

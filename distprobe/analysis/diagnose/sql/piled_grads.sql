@@ -9,5 +9,8 @@ WITH steps AS (
 SELECT attempt, step, unnest(tensor), ratio
 FROM later
 WHERE (SELECT error < $tolerance FROM steps WHERE step = 0)
-    AND (SELECT bool_and(error > 5 * $tolerance AND ratio > 1 AND scale_known AND n_previous = 0) FROM later)
+    AND (
+        SELECT bool_and(error > 5 * $tolerance AND ratio > 1 AND scale_known AND n_previous = 0)
+        FROM later
+    )
 ORDER BY step LIMIT 1;

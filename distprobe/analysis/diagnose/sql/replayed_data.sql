@@ -11,8 +11,9 @@ WITH batches AS (
     WINDOW same AS (PARTITION BY name, slot, first_rank, rank, content ORDER BY step)
 ), repeats AS (
     SELECT *, count(*) OVER (PARTITION BY name, slot, first_rank, rank) AS n_repeats,
-        n - row_number() OVER (PARTITION BY name, slot, first_rank, rank, step - source ORDER BY step)
-            AS streak
+        n - row_number() OVER (
+            PARTITION BY name, slot, first_rank, rank, step - source ORDER BY step
+        ) AS streak
     FROM seen WHERE source IS NOT NULL
 ), runs AS (
     SELECT name, slot, first_rank, rank, n_repeats, min(step) AS start, max(step) AS last_step,
@@ -24,7 +25,8 @@ WITH batches AS (
     HAVING n_steps >= $steps AND count(DISTINCT content) > 1
 ), ordered AS (
     -- A few batches that are shuffled will now and then fall in the same order.
-    FROM runs QUALIFY sum(n_steps) OVER (PARTITION BY name, slot, first_rank, rank) >= 0.75 * n_repeats
+    FROM runs
+    QUALIFY sum(n_steps) OVER (PARTITION BY name, slot, first_rank, rank) >= 0.75 * n_repeats
 )
 SELECT 'input' AS kind, name, slot, first_rank, start AS step, source_step, list(rank) AS ranks,
     max(last_step) AS last_step, max(n_steps) AS n_steps, min(attempt) AS attempt,

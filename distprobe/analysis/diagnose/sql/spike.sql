@@ -1,6 +1,8 @@
 -- For each step, the first tensor that is far from its own recent history.
 WITH tensors AS (
-    SELECT *, phase(kind) IN (3, 4) AS backward
+    SELECT *, phase(kind) IN (3, 4) AS backward,
+        -- A faint gradient can grow a hundredfold, and still be of no account.
+        NOT backward OR l2 >= 0.5 * max(l2) OVER (PARTITION BY step, kind) AS weighty
     FROM tensor_rows
     WHERE if(
         kind = 'logged', is_loss(kind, name) AND min > 0,
@@ -9,7 +11,8 @@ WITH tensors AS (
     )
 ), levels AS (
     -- One rank among a thousand hardly moves the pooled rms, nor one element a large tensor's.
-    SELECT attempt, step, era, kind, name, slot, first_rank, seq, layout, backward, unnest([
+    SELECT attempt, step, era, kind, name, slot, first_rank, seq, layout, backward, weighty,
+    unnest([
         {measure: 'rms', level: log_of(if(layout = 'local', rank_rms_max, rms))},
         {measure: 'abs_max', level: if(kind = 'activation', log_of(abs_max), NULL)},
         {measure: 'fall', level: if(kind = 'activation', -log_of(rank_rms_min + 1e-300), NULL)}
@@ -31,13 +34,14 @@ WITH tensors AS (
 ), spikes AS (
     -- One gradient, one weight or one element is noisier than an output, or than many gradients.
     FROM judged WHERE far AND (
-        jump > ln($lone_factor) OR measure = 'rms' AND kind != 'param' AND (NOT backward OR share >= 0.25)
+        weighty AND jump > ln($lone_factor)
+        OR measure = 'rms' AND kind != 'param' AND (NOT backward OR share >= 0.25)
     )
 )
 SELECT step, count(DISTINCT (kind, name, slot, first_rank)) AS n_tensors, max(jump) AS top_jump,
     (SELECT count(*) FROM captured_steps c WHERE c.step < spikes.step) AS n_before,
     unnest(arg_min({
-        attempt: attempt, kind: kind, name: name, slot: slot, first_rank: first_rank, layout: layout,
-        measure: measure, level: level, high: high, usual: usual, n: n
+        attempt: attempt, kind: kind, name: name, slot: slot, first_rank: first_rank,
+        layout: layout, measure: measure, level: level, high: high, usual: usual, n: n
     }, (place(kind, first_rank, seq), measure != 'rms')))
 FROM spikes GROUP BY step ORDER BY step;

@@ -7,17 +7,19 @@ WITH grads AS (
             ELSE coalesce(list_sum([
                 c FOR c, i IN hist_count IF 2 ** (hist_exp[i] + 1) * scale <= 2 ** -14
             ]), 0) / n
-        END AS subnormal
+        END AS subnormal,
+        subnormal > $share * if(scale > 1, 1, 0.5) AS sunk
     FROM latest l JOIN captured_steps USING (attempt, step)
-    WHERE phase(kind) IN (3, 4) AND 'float16' IN (dtype, compute_dtype) AND sound AND n_zero IS NOT NULL
-        AND numel > 0 AND coalesce(l.loss_scale, 1) > 0
+    WHERE phase(kind) IN (3, 4) AND 'float16' IN (dtype, compute_dtype) AND sound
+        AND n_zero IS NOT NULL AND numel > 0 AND coalesce(l.loss_scale, 1) > 0
 ), steps AS (
     SELECT step, kind, min(attempt) AS attempt, min(loss_scale) AS loss_scale,
-        count(*) FILTER (n > 0) AS n_tensors, count(*) FILTER (n > 0 AND subnormal > $share) AS n_low,
+        count(*) FILTER (n > 0) AS n_tensors,
+        count(*) FILTER (n > 0 AND sunk) AS n_low,
         arg_max(
             {name: name, slot: slot, first_rank: first_rank, subnormal: if(n > 0, subnormal, 1),
                 zeros: n_zero / numel},
-            (n > 0, subnormal > $share, -seq)
+            (n > 0, sunk, -seq)
         ) AS tensor,
         n_low >= $tensors * n_tensors AS low
     FROM grads GROUP BY step, kind

@@ -7,9 +7,11 @@ WITH weights AS (
     WHERE kind = 'grad' AND sound AND len(global_shape) > 1 AND log_of(rms) IS NOT NULL
 ), steps AS (
     SELECT step, first_rank, min(attempt) AS attempt, arg_max(name, depth) AS name,
-        arg_min(name, depth) AS top_name, arg_min(level, depth) AS top, arg_max(level, depth) AS bottom,
+        arg_min(name, depth) AS top_name, arg_min(level, depth) AS top,
+        arg_max(level, depth) AS bottom,
         -- Two at each end, since any one weight may have a small gradient by design.
-        min(level) FILTER (depth <= 2) - max(level) FILTER (depth >= n - 1) > -ln($ratio) * (max(n) - 3) / (max(n) - 1)
+        min(level) FILTER (depth <= 2) - max(level) FILTER (depth >= n - 1)
+                > -ln($ratio) * (max(n) - 3) / (max(n) - 1)
             AND top - bottom > -ln($ratio) AND corr(level, depth) < -0.8 AS dies, max(n) AS n
     FROM weights WHERE n >= 4 GROUP BY step, first_rank
 )
