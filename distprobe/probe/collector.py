@@ -1,7 +1,7 @@
 """What a probe implements: the moments of a step at which it may act."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -24,13 +24,23 @@ class Update:
     # The loss scale that their gradients still carry.
     scale: float | Tensor | None
 
+    _rates: dict[int, tuple[float | None, float | None]] = field(default_factory=dict)
+
     def among(self, weights: Sequence[Weight]) -> list[Weight]:
         return [weight for weight in weights if weight in self.groups]
 
-    def item(self, weight: Weight, placed: Placed, **fields: Any) -> Item:
+    def item(
+        self,
+        weight: Weight,
+        placed: Placed,
+        slot: str = "",
+        scale: float | Tensor | None = None,
+        like: Tensor | None = None,
+    ) -> Item:
         group = self.groups[weight]
-        lr, eps = setting(group, "lr"), setting(group, "eps")
-        return Item(weight.name, *placed, module_type=weight.module_type, lr=lr, eps=eps, **fields)
+        if (rates := self._rates.get(id(group))) is None:
+            rates = self._rates[id(group)] = (setting(group, "lr"), setting(group, "eps"))
+        return Item(weight.name, *placed, slot, weight.module_type, scale, *rates, like)
 
 
 class Collector:

@@ -25,12 +25,15 @@ KINDS = frozenset({"grad", "unclipped_grad", "local_grad"})
 _STAGE_METHODS = ("perform_reduce_grad", "scale_grads")
 
 
+def _reduced_by_hand(model: Model, weight: Weight) -> bool:
+    return weight.fsdp is None and model.ddp is None and model.topology.dp_size != 1
+
+
 def _reduce_scale(model: Model, weight: Weight) -> float | None:
     """The factor that the reduction applies to the sum of the ranks' gradients."""
     size = model.topology.dp_size
-    reduced_by_torch = weight.fsdp is not None or model.ddp is not None or size == 1
     # A pipeline schedule may divide by its number of micro-batches as well.
-    if size is None or model.stage is not None or not reduced_by_torch:
+    if size is None or model.stage is not None or _reduced_by_hand(model, weight):
         return None
     if isinstance(weight.fsdp, torch_private.Fsdp2Parameter):
         return 1 / (weight.fsdp.divide_factor() or weight.fsdp.data_parallel_mesh().size())
@@ -48,8 +51,9 @@ class Gradients(Collector):
         self._models: dict[Weight, Model] = {}
         self._local: frozenset[Weight] = frozenset()
         self._stages: list[Any] = []
-        # The parameters that have had a gradient in this step, in the order of backward.
+        # The parameters that had a gradient in the last hooked step, in the order of backward.
         self._order: dict[Weight, int] = {}
+        self._order_known = False
         self._queued = False
         self._unclipped: dict[int, Held] = {}
         self._updated: set[int] = set()
@@ -63,6 +67,7 @@ class Gradients(Collector):
         session = self.session
         self._disarm()
         self._unwrap_stages()
+        self._order_known = False
         chosen = {weight for kind in KINDS for weight in session.planned_weights(kind)}
         self._models = {w: m for m in session.models for w in m.parameters if w in chosen}
         self._local = frozenset(session.planned_weights("local_grad"))
@@ -82,14 +87,16 @@ class Gradients(Collector):
         self._module_hooks.renew(hooks)
 
     def prepare(self, kinds: frozenset[str]) -> None:
-        if not kinds & KINDS:
+        # `grads` needs hooks only to learn the order of backward.
+        if not kinds & (KINDS - {"grad"} if self._order_known else KINDS):
             self._disarm()
         elif not self._armed:
             self._arm()
 
     def begin(self) -> None:
-        self._order, self._unclipped, self._updated, self._queued = {}, {}, set(), False
+        self._unclipped, self._updated, self._queued = {}, set(), False
         if self._armed:
+            self._order, self._order_known = {}, True
             # Again on every step, for parameters that were unfrozen or replaced.
             self._arm()
 
@@ -193,15 +200,17 @@ class Gradients(Collector):
 
     def _items(self, update: Update, kind: str, scale: float | Tensor | None) -> list[Item]:
         weights = update.among(self.session.weights(kind))[::-1]
-        weights.sort(key=lambda weight: self._order.get(weight, len(self._order)))
+        order, last = self._order, len(self._order)
+        weights.sort(key=lambda weight: order.get(weight, last))
         items = []
         for weight in weights:
             if not weight.trainable():
                 continue
             if (placed := weight.gradient()) is not None:
-                model = self._models[weight]
-                by_hand = weight.fsdp is None and model.ddp is None and model.topology.dp_size != 1
-                if kind == "unclipped_grad" and by_hand:
+                self._order_known = self._order_known and weight in order
+                if kind == "unclipped_grad" and _reduced_by_hand(
+                    model := self._models[weight], weight
+                ):
                     # The trainer reduces after backward returns, so this is the rank's own.
                     placed = placed[0], model.topology.local
                 items.append(update.item(weight, placed, scale=scale))

@@ -170,13 +170,10 @@ class Passes(Collector):
         ]
         session.record("input", items)
         if session.settings.flight.steps:
-            self._keep_random_state(model)
-
-    def _keep_random_state(self, model: Model) -> None:
-        step, key = self.session.current_step(), ("random_state", model.name, "")
-        call = step.calls[key] = step.calls.get(key, -1) + 1
-        items = [Item(model.name, v, model.topology.local, k) for k, v in random_state().items()]
-        self.session.output.recorder.keep(step, "random_state", items, call)
+            states = [
+                Item(model.name, v, model.topology.local, k) for k, v in random_state().items()
+            ]
+            session.output.recorder.keep(session.current_step(), "random_state", states)
 
     def _enter_child(self, index: int, call: Call, found: Any) -> None:
         self.in_step(index, call)

@@ -1,11 +1,13 @@
 """Reads tensors the moment that a hook sees them, and numbers their rows."""
 
+import gc
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,7 +15,7 @@ from distprobe.format.attempts import RankRecord
 from distprobe.probe import torch_private
 from distprobe.probe.copies import Budget, Copy
 from distprobe.probe.faults import Faults
-from distprobe.probe.rows import Batch, Entry, Item, Row, Step
+from distprobe.probe.rows import Batch, Item, Rows, Step
 from distprobe.stats import Meter, Piece, StatsOptions
 
 # A step that never ends must not hold its rows without limit.
@@ -25,7 +27,7 @@ Keep = tuple[str, ...]
 class Held:
     """Rows that were measured, but count only if nothing later replaces them."""
 
-    rows: list[Row]
+    cells: list[Any]
     meter: Meter
 
 
@@ -34,6 +36,18 @@ def quietly() -> Iterator[None]:
     """Compute on the job's tensors without autograd or checkpointing taking note."""
     with torch_private.unobserved(), torch.no_grad():
         yield
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Let thousands of short-lived items die before the garbage collector ages them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Recorder:
@@ -49,9 +63,9 @@ class Recorder:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._meter = Meter(options)
-        self._entries: list[Entry] = []
-        self._unlisted: list[Entry] = []
+        self._rows, self._unlisted = Rows(), Rows()
         self._batches: list[Batch] = []
+        self._unlisted_step = Step(-1)
         self._n_rows = 0
         # The kinds that have had a row.
         self.kinds: set[str] = set()
@@ -71,14 +85,17 @@ class Recorder:
             else:
                 self._enter(step, kind, self._measure(self._meter, kind, items, keep))
 
-    def keep(self, step: Step, kind: str, items: Sequence[Item], call: int = 0) -> None:
+    def keep(self, step: Step, kind: str, items: Sequence[Item]) -> None:
         """Save whole tensors that get no row. This waits for the device."""
         if self.forked:
             return
         on_host = [i._replace(tensor=i.tensor.cpu()) for i in items if i.tensor is not None]
-        rows = [_row(item, self._copies(item, ("tensors",))) for item in on_host]
+        cells = [cell for i in on_host for cell in i.cells(self._copies(i, ("tensors",)))]
+        # A step of their own, so that they take no row's place in `seq`.
+        if self._unlisted_step.number != step.number:
+            self._unlisted_step = Step(step.number)
         with self._lock:
-            self._unlisted.append(Entry(step, kind, time.time(), 0, [call] * len(rows), rows))
+            self._unlisted.add(self._unlisted_step, kind, 0.0, cells)
 
     def hold(self, kind: str, items: Sequence[Item], keep: Keep = ()) -> Held:
         meter = Meter(self._options)
@@ -88,20 +105,20 @@ class Recorder:
         with self._lock:
             self.seal()
             self._meter = held.meter
-            self._enter(step, kind, held.rows)
+            self._enter(step, kind, held.cells)
             self.seal()
 
     def seal(self) -> None:
         """Start the copy of what has been measured to the host."""
         with self._lock:
-            if self._entries or self._unlisted:
-                entries, unlisted, self._entries, self._unlisted = (
-                    self._entries,
+            if self._rows or self._unlisted:
+                rows, unlisted, self._rows, self._unlisted = (
+                    self._rows,
                     self._unlisted,
-                    [],
-                    [],
+                    Rows(),
+                    Rows(),
                 )
-                self._batches.append(Batch(entries, self._meter.take(), unlisted))
+                self._batches.append(Batch(rows, self._meter.take(), unlisted))
 
     def take(self, seal: bool, patience: float) -> list[Batch]:
         """The batches that reach the host within `patience` seconds, so a hung device hangs no
@@ -117,7 +134,7 @@ class Recorder:
             count += 1
         with self._lock:
             batches, self._batches = self._batches[:count], self._batches[count:]
-            self._n_rows -= sum(map(len, batches))
+            self._n_rows -= sum(len(batch.rows) for batch in batches)
             return batches
 
     @property
@@ -129,18 +146,12 @@ class Recorder:
             self._record.rows_dropped += count
         self._faults.warn("dropped", f"rows are being dropped: {reason}")
 
-    def _enter(self, step: Step, kind: str, rows: list[Row]) -> None:
-        if not rows:
-            return
-        calls = []
-        for row in rows:
-            key = (kind, row.name, row.slot)
-            call = step.calls[key] = step.calls.get(key, -1) + 1
-            calls.append(call)
-        self._entries.append(Entry(step, kind, time.time(), step.next_seq, calls, rows))
-        step.next_seq += len(rows)
-        self._n_rows += len(rows)
-        self.kinds.add(kind)
+    def _enter(self, step: Step, kind: str, cells: list[Any]) -> None:
+        if cells:
+            before = len(self._rows)
+            self._rows.add(step, kind, time.time(), cells)
+            self._n_rows += len(self._rows) - before
+            self.kinds.add(kind)
 
     def _copies(self, item: Item, keep: Keep) -> tuple[Copy, ...]:
         if item.tensor is None:
@@ -151,27 +162,19 @@ class Recorder:
             filter(None, [self.budget.copy(key, item.tensor, item.scale) for key in wanted])
         )
 
-    def _measure(self, meter: Meter, kind: str, items: Sequence[Item], keep: Keep) -> list[Row]:
+    def _measure(self, meter: Meter, kind: str, items: Sequence[Item], keep: Keep) -> list[Any]:
         pieces = [Piece(i.tensor, i.layout.region, i.scale) for i in items if i.tensor is not None]
+        cells: list[Any] = []
         try:
             with quietly():
-                rows = [_row(item, self._copies(item, keep) if keep else ()) for item in items]
+                for item in items:
+                    cells += item.cells(self._copies(item, keep) if keep else ())
                 meter.add(pieces)
         except Exception as error:
             if len(items) > 1:
                 # One odd tensor must not cost the others their rows.
-                return [row for item in items for row in self._measure(meter, kind, [item], keep)]
+                return [cell for item in items for cell in self._measure(meter, kind, [item], keep)]
             self._record.rows_dropped += 1
             self._faults.report(f"read every {kind}", error, f" ({items[0].name} is the first)")
             return []
-        return rows
-
-
-def _row(item: Item, copies: tuple[Copy, ...]) -> Row:
-    name, tensor, layout, slot, module_type, scale, lr, eps, like, extra = item
-    like = tensor if like is None else like
-    assert like is not None
-    shape, measured = tuple(like.shape), tensor is not None
-    return Row(
-        name, slot, module_type, like.dtype, shape, layout, measured, scale, lr, eps, extra, copies
-    )
+        return cells

@@ -1,6 +1,10 @@
-"""Measured tensors on their way to becoming a table of the shard schema."""
+"""Measured tensors on their way to becoming a table of the shard schema.
 
-from collections.abc import Mapping, Sequence
+Rows wait as cells in flat lists. An object for each would make Python's garbage collector go
+through the job's whole heap every few steps.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,10 +22,13 @@ from distprobe.probe.layouts import Layout
 from distprobe.probe.survey import lowest
 from distprobe.stats import Readings
 
-_LAYOUT_COLUMNS = (
-    *("layout", "shard", "n_shards", "n_replicas"),
-    *("first_rank", "dp_rank", "dp_size", "reduce_scale"),
+_PLACE = ("layout", "shard", "n_shards", "n_replicas", "first_rank", "reduce_scale")
+# What `cells` keeps of an item, and what `stamp` adds when it becomes a row.
+CELLS = (
+    *("name", "slot", "module_type", "dtype", "shape", "layout"),
+    *("measured", "scale", "lr", "eps", "extra", "copies"),
 )
+STAMPS = ("step", "kind", "time", "call", "seq")
 
 
 @dataclass(eq=False)
@@ -33,6 +40,11 @@ class Step:
     loss_scale: float | Tensor | None = None
     next_seq: int = 0
     calls: dict[tuple[str, str, str], int] = field(default_factory=dict)
+
+    def next_call(self, kind: str, name: str, slot: str) -> int:
+        key = (kind, name, slot)
+        call = self.calls[key] = self.calls.get(key, -1) + 1
+        return call
 
 
 class Item(NamedTuple):
@@ -52,46 +64,42 @@ class Item(NamedTuple):
     # Values of further columns.
     extra: Mapping[str, Any] | None = None
 
-
-class Row(NamedTuple):
-    """What is kept of an `Item` once its tensor has been read."""
-
-    name: str
-    slot: str
-    module_type: str | None
-    dtype: torch.dtype
-    shape: Sequence[int]
-    layout: Layout
-    measured: bool
-    scale: float | Tensor | None
-    lr: float | None
-    eps: float | None
-    extra: Mapping[str, Any] | None
-    copies: tuple[Copy, ...]
+    def cells(self, copies: tuple[Copy, ...]) -> tuple[Any, ...]:
+        name, tensor, layout, slot, module_type, scale, lr, eps, like, extra = self
+        shaped: Any = tensor if like is None else like
+        described = (name, slot, module_type, shaped.dtype, tuple(shaped.shape), layout)
+        return (*described, tensor is not None, scale, lr, eps, extra, copies)
 
 
-class Entry(NamedTuple):
-    """Rows of one kind that were captured together, and so follow each other in `seq`."""
+@dataclass
+class Rows:
+    cells: list[Any] = field(default_factory=list)
+    stamps: list[Any] = field(default_factory=list)
 
-    step: Step
-    kind: str
-    time: float
-    first_seq: int
-    calls: list[int]
-    rows: list[Row]
+    def __len__(self) -> int:
+        return len(self.stamps) // len(STAMPS)
+
+    def add(self, step: Step, kind: str, time: float, cells: list[Any]) -> None:
+        """Number the rows that `cells` describe, as the next of `step`."""
+        for start in range(0, len(cells), len(CELLS)):
+            call = step.next_call(kind, cells[start], cells[start + 1])
+            self.stamps += (step, kind, time, call, step.next_seq)
+            step.next_seq += 1
+        self.cells += cells
+
+    def columns(self) -> dict[str, list[Any]]:
+        cells = {name: self.cells[n :: len(CELLS)] for n, name in enumerate(CELLS)}
+        return cells | {name: self.stamps[n :: len(STAMPS)] for n, name in enumerate(STAMPS)}
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Entries, and the readings of their measured rows in the same order."""
+    """Rows, and the readings of the measured ones in the same order."""
 
-    entries: list[Entry]
+    rows: Rows
     readings: Readings
-    # Entries that only carry copies, and become no rows.
-    unlisted: list[Entry]
-
-    def __len__(self) -> int:
-        return sum(len(entry.rows) for entry in self.entries)
+    # These only carry copies, and go into no shard.
+    unlisted: Rows
 
 
 @dataclass(frozen=True)
@@ -103,13 +111,14 @@ class Finished:
     tensors: list[tuple[SavedTensor, Tensor]]
 
     def by_step(self) -> list["Finished"]:
+        steps = {*pc.unique(self.table["step"]).to_pylist(), *(s.step for s, _ in self.tensors)}
         return [
             Finished(
                 step,
                 self.table.filter(pc.equal(self.table["step"], step)),
                 [piece for piece in self.tensors if piece[0].step == step],
             )
-            for step in sorted({self.step, *pc.unique(self.table["step"]).to_pylist()})
+            for step in sorted(steps)
         ]
 
 
@@ -117,90 +126,76 @@ def dtype_name(dtype: torch.dtype | None) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def _coded(values: Sequence[Any], convert: Any, *columns: str) -> dict[str, pa.Array]:
+def _coded(values: Sequence[Any], convert: Callable[..., Any], *names: str) -> dict[str, pa.Array]:
     """Columns of a few distinct objects, each of which is converted once."""
-    distinct = list({id(value): value for value in values}.values())
-    codes = {id(value): code for code, value in enumerate(distinct)}
+    distinct = dict(zip(map(id, values), values, strict=True))
+    codes = {key: code for code, key in enumerate(distinct)}
     indices = pa.array([codes[id(value)] for value in values], pa.int32())
+    converted = {name: [convert(value, name) for value in distinct.values()] for name in names}
     return {
-        name: pa.array([convert(value, name) for value in distinct], SHARDS.field(name).type).take(
-            indices
-        )
-        for name in columns
+        n: pa.array(column, SHARDS.field(n).type).take(indices) for n, column in converted.items()
     }
 
 
-def _saved(entry: Entry, call: int, row: Row, record: RankRecord, directions: bool) -> SavedTensor:
-    layout = row.layout
-    spans: Any = layout.region and layout.region.spans
-    return SavedTensor(
-        *(record.attempt, entry.step.number, record.rank, entry.kind, row.name, row.slot, call),
-        dtype=str(dtype_name(row.dtype)),
-        shape=list(row.shape),
-        global_shape=list(layout.global_shape or row.shape),
-        **{name: getattr(layout, name) for name in _LAYOUT_COLUMNS if not name.startswith("dp_")},
-        spans=spans,
-        directions=directions,
-    )
+def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -> pa.Table:
+    statistics, count = readings.columns(), len(rows["name"])
+    if not all(rows["measured"]):
+        present = np.array(rows["measured"])
+        positions = pa.array(np.cumsum(present) - 1, mask=~present)
+        statistics = {name: column.take(positions) for name, column in statistics.items()}
+    steps, layouts = rows["step"], rows["layout"]
+    lows = [step.compute_dtype for step in steps]
+    computed = {
+        low: {d: dtype_name(lowest(d, low)) for d in set(rows["dtype"])} for low in set(lows)
+    }
+    scales = [s.loss_scale if x is None else x for x, s in zip(rows["scale"], steps, strict=True)]
+    columns = {
+        **{name: rows[name] for name in ("kind", "name", "slot", "call", "seq", "module_type")},
+        **{name: rows[name] for name in ("shape", "lr", "eps")},
+        **{
+            name: pa.repeat(pa.scalar(getattr(record, name), SHARDS.field(name).type), count)
+            for name in ("attempt", "rank", "host")
+        },
+        "step": [step.number for step in steps],
+        "time": (np.array(rows["time"]) * 1e6).astype(np.int64),
+        "compute_dtype": [computed[low][d] for d, low in zip(rows["dtype"], lows, strict=True)],
+        "global_shape": [x.global_shape or s for x, s in zip(layouts, rows["shape"], strict=True)],
+        **_coded(rows["dtype"], lambda dtype, _: dtype_name(dtype), "dtype"),
+        **_coded(layouts, getattr, *_PLACE, "dp_rank", "dp_size"),
+        **_coded(scales, lambda scale, _: None if scale is None else float(scale), "loss_scale"),
+        **statistics,
+    }
+    if any(rows["copies"]):
+        columns["md5"] = list(map(md5_of, rows["copies"]))
+    for name in {name for extra in filter(None, rows["extra"]) for name in extra}:
+        columns[name] = [extra.get(name) if extra else None for extra in rows["extra"]]
+    absent = {f.name: pa.nulls(count, f.type) for f in SHARDS if f.name not in columns}
+    return pa.Table.from_pydict(columns | absent, schema=SHARDS)
+
+
+def _tensors(rows: dict[str, list[Any]], record: RankRecord) -> list[tuple[SavedTensor, Tensor]]:
+    def saved(n: int, copy: Copy) -> SavedTensor:
+        layout, shape = rows["layout"][n], rows["shape"][n]
+        return SavedTensor(
+            attempt=record.attempt,
+            step=rows["step"][n].number,
+            rank=record.rank,
+            **{name: rows[name][n] for name in ("kind", "name", "slot", "call")},
+            dtype=str(dtype_name(rows["dtype"][n])),
+            shape=list(shape),
+            global_shape=list(layout.global_shape or shape),
+            **{name: getattr(layout, name) for name in _PLACE},
+            spans=layout.region and layout.region.spans,
+            directions=copy.purpose == "directions",
+        )
+
+    copies = ((n, copy) for n, own in enumerate(rows["copies"]) for copy in own)
+    return [(saved(n, copy), copy.tensor) for n, copy in copies if copy.purpose != "md5"]
 
 
 def finish(batch: Batch, record: RankRecord) -> Finished:
     """The batch as shard rows. This waits for the device, so it belongs on the writer's thread."""
-    table = _table(batch, record) if batch.entries else SHARDS.empty_table()
-    entries = [*batch.entries, *batch.unlisted]
-    tensors = [
-        (_saved(entry, call, row, record, copy.purpose == "directions"), copy.tensor)
-        for entry in entries
-        for call, row in zip(entry.calls, entry.rows, strict=True)
-        for copy in row.copies
-        if copy.purpose != "md5"
-    ]
-    return Finished(max(entry.step.number for entry in entries), table, tensors)
-
-
-def _table(batch: Batch, record: RankRecord) -> pa.Table:
-    statistics = batch.readings.columns()
-    entries = batch.entries
-    rows = [row for entry in entries for row in entry.rows]
-    steps = [entry.step for entry in entries for _ in entry.rows]
-    names, slots, types, dtypes, shapes, layouts, measured, scales, lrs, epss, extras, copies = zip(
-        *rows, strict=True
-    )
-    if not all(measured):
-        present = np.array(measured)
-        positions = pa.array(np.cumsum(present) - 1, mask=~present)
-        statistics = {name: column.take(positions) for name, column in statistics.items()}
-    precisions = list(zip(dtypes, (step.compute_dtype for step in steps), strict=True))
-    computed = {pair: dtype_name(lowest(*pair)) for pair in set(precisions)}
-    scaled = [s.loss_scale if own is None else own for own, s in zip(scales, steps, strict=True)]
-    columns = {
-        **{
-            name: pa.repeat(pa.scalar(getattr(record, name), SHARDS.field(name).type), len(rows))
-            for name in ("attempt", "rank", "host")
-        },
-        "step": [step.number for step in steps],
-        "time": [int(entry.time * 1e6) for entry in entries for _ in entry.rows],
-        "kind": [entry.kind for entry in entries for _ in entry.rows],
-        "call": [call for entry in entries for call in entry.calls],
-        "seq": [entry.first_seq + n for entry in entries for n in range(len(entry.rows))],
-        "name": names,
-        "slot": slots,
-        "module_type": types,
-        "compute_dtype": [computed[pair] for pair in precisions],
-        "shape": shapes,
-        "global_shape": [row.layout.global_shape or row.shape for row in rows],
-        "lr": lrs,
-        "eps": epss,
-        **_coded(dtypes, lambda dtype, _: dtype_name(dtype), "dtype"),
-        **_coded(layouts, getattr, *_LAYOUT_COLUMNS),
-        **_coded(scaled, lambda scale, _: None if scale is None else float(scale), "loss_scale"),
-        **statistics,
-    }
-    if any(copies):
-        columns["md5"] = list(map(md5_of, copies))
-    for name in {name for extra in extras if extra for name in extra}:
-        columns[name] = [extra.get(name) if extra else None for extra in extras]
-    for column in SHARDS:
-        if column.name not in columns:
-            columns[column.name] = pa.nulls(len(rows), column.type)
-    return pa.Table.from_pydict(columns, schema=SHARDS)
+    rows, unlisted = batch.rows.columns(), batch.unlisted.columns()
+    table = _table(rows, batch.readings, record) if batch.rows else SHARDS.empty_table()
+    last = max(step.number for step in (*rows["step"][-1:], *unlisted["step"]))
+    return Finished(last, table, _tensors(rows, record) + _tensors(unlisted, record))

@@ -17,7 +17,7 @@ from distprobe.probe.optimizers import Optimizers, held_by, restored_steps
 from distprobe.probe.output import Output
 from distprobe.probe.passes import Passes
 from distprobe.probe.plan import match_patterns, require_matches
-from distprobe.probe.recorder import Held
+from distprobe.probe.recorder import Held, without_collection
 from distprobe.probe.reference import Reference
 from distprobe.probe.replay import StopOnNan
 from distprobe.probe.rows import Item, Step
@@ -180,7 +180,7 @@ class Session:
             step.compute_dtype = lowest(step.compute_dtype, dtype)
 
     def scaled(self, scale: Tensor) -> None:
-        if self.clock.running and (self.kinds or self.selected):
+        if self.models and self.begin() and (self.kinds or self.selected):
             self.loss_scale = float(scale) if scale.is_cpu else scale.clone()
             self.current_step().loss_scale = self.loss_scale
 
@@ -257,11 +257,14 @@ class Session:
         )
 
     def _tell(self, moment: str, *args: Any) -> None:
-        for collector in self.collectors if self.kinds or self.selected else ():
-            try:
-                getattr(collector, moment)(*args)
-            except Exception as error:
-                self.faults.report(f"capture {type(collector).__name__.lower()}", error)
+        if not (self.kinds or self.selected):
+            return
+        with without_collection():
+            for collector in self.collectors:
+                try:
+                    getattr(collector, moment)(*args)
+                except Exception as error:
+                    self.faults.report(f"capture {type(collector).__name__.lower()}", error)
 
     def counts(self, optimizer: Any) -> bool:
         """Whether this optimizer's step is one of ours."""

@@ -55,13 +55,13 @@ class Weight:
     def gradient(self) -> Placed | None:
         if isinstance(self.fsdp, Fsdp1Parameter):
             gradient = self.fsdp.gradient()
-        elif (gradient := getattr(self.held(), "main_grad", None)) is None:
-            gradient = self.held().grad
+        elif (gradient := getattr(held := self.held(), "main_grad", None)) is None:
+            gradient = held.grad
         return None if gradient is None else self.place(gradient)
 
     def place(self, tensor: Tensor) -> Placed:
         """A tensor that is laid out like this one, as its local values and their layout."""
-        if not is_dtensor(tensor):
+        if type(tensor) is Tensor or not is_dtensor(tensor):
             return tensor, self.layout
         topology = self.topology
         mesh_size = tensor.device_mesh.size()  # type: ignore[attr-defined]

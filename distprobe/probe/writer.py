@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import RunFolder
+from distprobe.format.schema import SHARDS
 from distprobe.format.version import footer
 from distprobe.probe.copies import write_tensors
 from distprobe.probe.faults import Faults
@@ -29,6 +30,11 @@ _TICK = 1.0
 # How long the last flush waits for a device.
 _LAST_PATIENCE = 5.0
 _BUSY_ROWS = 10_000
+_PARQUET = {
+    "compression": "zstd",
+    "use_dictionary": [f.name for f in SHARDS if f.type == pa.string() and f.name != "fingerprint"],
+    "write_statistics": [field.name for field in SHARDS if not pa.types.is_list(field.type)],
+}
 
 
 class Writer:
@@ -132,7 +138,7 @@ class Writer:
                 try:
                     rows = finish(batch, self._record)
                 except Exception as error:
-                    self._recorder.drop(len(batch), "they could not be converted")
+                    self._recorder.drop(len(batch.rows), "they could not be converted")
                     self._faults.report_later("convert rows", error)
                     continue
                 if self._flight is None:
@@ -177,7 +183,7 @@ class Writer:
             self._folder.shards.stat()
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_path(path) as temporary, temporary.open("wb") as file:
-                pq.write_table(table.combine_chunks(), file, compression="zstd")
+                pq.write_table(table.combine_chunks(), file, **_PARQUET)
 
         if self._attempt("write a shard", write):
             self._n_files += 1
