@@ -221,7 +221,7 @@ class Recording:
         return self._known[key][1]
 
     def _result(self, slot: str, tensor: Tensor) -> Source | None:
-        """Note a tensor that the module's own code has made. One that it merely passes on is not."""
+        """Note a tensor that the module's own code has made, and not merely passed on."""
         if is_dtensor(tensor):
             raise Unchecked(SHARDED)
         if (id(tensor), torch_private.version(tensor)) in self._known:

@@ -1,7 +1,8 @@
-"""Runs torch code in float64, exactly or with rounding simulated, and keeps it from side effects."""
+"""Runs torch code in float64, exactly or with rounding simulated, and without side effects."""
 
 import math
 import random
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,16 +15,18 @@ RANDOM = "it draws random numbers"
 FOREIGN = "it calls a kernel from outside torch; give it a reference with register_reference"
 OTHER_PATH = "it took another path when it was rerun"
 
-# These move values and round none.
-_EXACT = frozenset(
-    "_to_copy _unsafe_view cat clone copy embedding fill index index_select masked_fill neg repeat "
-    "select_backward slice_backward stack where zero".split()
+# ATen operators by name. These move values and round none.
+_EXACT = re.compile(
+    r"_to_copy|_unsafe_view|cat|clone|copy|embedding|fill|index(_select)?|masked_fill|neg|repeat"
+    r"|(select|slice)_backward|stack|where|zero|.*_like"
 )
-_PRODUCTS = ("mm", "mv", "dot", "convolution", "attention", "rnn")
-_STEPS = frozenset("ceil floor floor_divide round sgn sign trunc".split())
-_KINKS = frozenset({"leaky_relu_backward", "threshold_backward"})
+# Autocast and TF32 narrow these.
+_PRODUCTS = re.compile(r".*(mm|mv|dot|convolution|attention|rnn).*|_trilinear")
+# A tiny change of the input can make these jump.
+_STEPS = re.compile(r"ceil|floor|floor_divide|round|sgn|sign|trunc")
+_KINKS = re.compile(r"(leaky_relu|threshold)_backward")
 # These add term by term in the tensor's own dtype, however narrow.
-_SCATTERS = frozenset("embedding_dense_backward index_add index_put scatter_add".split())
+_SCATTERS = re.compile(r"index_add|index_put|scatter_add|.*(embedding|_pad|upsample).*backward")
 
 
 class Unchecked(BaseException):
@@ -138,23 +141,11 @@ class Float64(torch_private.QuietDispatchMode):
         given = _addresses([args, kwargs])
         args, kwargs = _each([args, kwargs], self._widen)
         floats = list(filter(_is_real, _tensors([args, kwargs])))
-        if floats and any(part in name for part in _PRODUCTS):
+        if floats and _PRODUCTS.fullmatch(name):
             self._note_product(floats[0].device.type, "convolution" not in name)
-        rounds = self.noisy and floats and name not in _EXACT and not name.endswith("_like")
+        rounds = self.noisy and floats and not _EXACT.fullmatch(name)
         if rounds:
-            # One key for all operands, so that equal values stay equal, as under real rounding.
-            key, changed = self._random.getrandbits(63), set(map(id, _tensors(written)))
-
-            def disturb(x: Any) -> Any:
-                if not _is_real(x):
-                    return x
-                return (
-                    x.copy_(self._disturbed(x, key))
-                    if id(x) in changed
-                    else self._disturbed(x, key)
-                )
-
-            args, kwargs = _each([args, kwargs], disturb)
+            args, kwargs = self._round_inputs(name, args, kwargs, written)
         result = _each(op(*args, **kwargs), self._widen)
         if rounds and not written:
             result = _each(result, lambda x: self._summed(x, op, name, args, kwargs, floats))
@@ -162,6 +153,23 @@ class Float64(torch_private.QuietDispatchMode):
             result = self._choose(name, args, result)
         self._owned |= _addresses(result) - given
         return result
+
+    def _round_inputs(self, name: str, args: Any, kwargs: Any, written: list[Any]) -> Any:
+        # One key for all operands, so that equal values stay equal, as under real rounding.
+        key, changed = self._random.getrandbits(63), set(map(id, _tensors(written)))
+
+        def rounded(x: Any) -> Any:
+            if not _is_real(x):
+                return x
+            return x.copy_(self._disturbed(x, key)) if id(x) in changed else self._disturbed(x, key)
+
+        args, kwargs = _each([args, kwargs], rounded)
+        if "norm_backward" in name:
+            # It takes the gradient's mean away in float32, and a constant does not cancel exactly.
+            ripple = torch.arange(args[0].numel(), dtype=torch.float64, device=args[0].device)
+            ripple = ripple.add_(key % 7).cos_().mul_(min(self._unit, 2.0**-18)).add_(1)
+            args = (args[0] * ripple.view(args[0].shape), *args[1:])
+        return args, kwargs
 
     def _refuse(self, op: Any, name: str, written: list[Any]) -> None:
         if "c10d" in op.namespace:
@@ -215,23 +223,38 @@ class Float64(torch_private.QuietDispatchMode):
             return x
         if self._seed == 1:
             self.trace.peaks.append(x.abs().nan_to_num_(0, 0).max())
-        if name in _SCATTERS:
+        # The roundings of a sum take a random walk.
+        if name == "_embedding_bag_backward":
+            return self._disturbed(x, unit=math.sqrt(args[1].numel()) * self._unit)
+        if _SCATTERS.fullmatch(name):
             args = _each(args, lambda arg: torch.ones_like(arg) if _is_real(arg) else arg)
-            return self._disturbed(x, unit=op(*args, **kwargs).sqrt() * self._unit)
-        terms = floats[-1].shape[-2] if name.endswith("mm") else floats[0].numel() / x.numel()
-        # Kernels add in float32 at the least, and their roundings take a random walk.
-        unit = 2.0**-23 * math.sqrt(terms) if self._unit > 2.0**-40 else 0
+            x = self._disturbed(x, unit=op(*args, **kwargs).abs().sqrt() * self._unit)
+        if name.startswith("convolution") and x.is_cpu and self.trace.dtype.itemsize < 4:
+            # Without oneDNN, the kernel's taps and the batch are added up in 16 bits.
+            backward = name.endswith("backward")
+            if backward or args[6]:
+                terms = max(args[1 + backward].shape[2:].numel(), len(args[0]) * backward)
+                x = self._disturbed(x, unit=math.sqrt(terms) * self._unit)
+        if name.endswith("mm"):
+            growth = math.sqrt(floats[-1].shape[-2])
+        elif "upsample" in name:
+            # It computes each position in float32.
+            growth = 4 * max(x.shape)
+        else:
+            # Unlike a matrix product, it may add in one long chain, where equal terms drift.
+            growth = 4 * math.sqrt(floats[0].numel() / x.numel())
+        unit = growth * (2.0**-23 if self._unit > 2.0**-40 else 2.0**-52)
         return self._disturbed(x, unit=unit) if unit > self._unit else x
 
     def _choose(self, name: str, args: Any, result: Any) -> Any:
-        """Make a noisy run choose as the exact one did: an index out of range would end a GPU job."""
-        if name in _KINKS:
+        """Choose as the exact run did: an index out of range would end a GPU job."""
+        if _KINKS.fullmatch(name):
             self._as_chosen(args[1] > 0)
 
         def choose(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return self._as_chosen(x) if isinstance(x, bool | float) else x
-            smooth = (x.is_floating_point() or x.is_complex()) and name not in _STEPS
+            smooth = (x.is_floating_point() or x.is_complex()) and not _STEPS.fullmatch(name)
             return x if smooth else self._as_chosen(x)
 
         return _each(result, choose)

@@ -14,7 +14,10 @@ from distprobe.probe.reference_float64 import Float64, Trace, Unchecked
 from distprobe.probe.reference_tolerance import Verdict, judge
 from distprobe.probe.weights import Weight
 
-_ELEMENTWISE = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD".split()
+_ELEMENTWISE = (
+    *("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
+    *("RMSprop", "Rprop", "SGD"),
+)
 _ON_WHOLE_TENSORS = ("Adafactor", "Muon")
 # Fused kernels compute 1 - beta and the bias corrections in float32, losing four digits.
 _SCALAR_ERROR = 2e-4

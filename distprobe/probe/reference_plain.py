@@ -1,5 +1,6 @@
-"""Makes a module's code run on plain formulas: fused functions and custom backwards are replaced."""
+"""Runs a module's code on plain formulas, in place of fused functions and custom backwards."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,10 +16,11 @@ from distprobe.probe.nested import tensors_in
 from distprobe.probe.reference_float64 import FOREIGN, Float64, Unchecked
 
 # After one of these, autograd's derivative of a Function's forward is not its true gradient.
-_OPAQUE = frozenset(
-    "__array__ __bool__ __float__ argmax argmin ceil detach floor item numpy round sgn sign tolist "
-    "trunc".split()
+_OPAQUE = re.compile(
+    r"_*(array|bool|float(?=__)|argmax|argmin|ceil|detach|floor|item|numpy|round|sgn|sign|tolist"
+    r"|trunc)_*"
 )
+_LEAVES_TORCH = ("__array__", "numpy", "tolist")
 _patching = threading.RLock()
 
 
@@ -43,6 +45,7 @@ class Plain(TorchFunctionMode):
         self._dtype = dtype
         self._opaque = False
         self._formulas: dict[str, Callable[..., Tensor]] = {
+            "glu": _glu,
             "layer_norm": _layer_norm,
             "rms_norm": self._rms_norm,
             "scaled_dot_product_attention": _attention,
@@ -61,13 +64,13 @@ class Plain(TorchFunctionMode):
         return table.get(type(module).forward)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, arithmetic = getattr(func, "__name__", "").removesuffix("_"), self._arithmetic
+        name, arithmetic = getattr(func, "__name__", ""), self._arithmetic
         if name == "data_ptr":
             raise Unchecked(FOREIGN)
         for device in ("cuda", "cpu"):
             if torch.is_autocast_enabled(device):
                 arithmetic.trace.autocast = torch.get_autocast_dtype(device)
-        if name in ("__array_", "numpy", "tolist") and args[0].dtype == torch.float64:
+        if name in _LEAVES_TORCH and args[0].dtype == torch.float64:
             # What happens outside torch cannot be disturbed, so its input is.
             args = (arithmetic.disturb(args[0]), *args[1:]) if arithmetic.noisy else args
         result = self._formulas.get(name, func)(*args, **(kwargs or {}))
@@ -75,7 +78,7 @@ class Plain(TorchFunctionMode):
             # `.data`, `no_grad` and casts to integers, but not a mask or a new constant.
             cut = result.dtype != torch.bool and not result.requires_grad
             self._opaque |= cut and not (name.endswith("_like") or name.startswith("new_"))
-        self._opaque |= name in _OPAQUE or f"{name}_" in _OPAQUE
+        self._opaque |= bool(_OPAQUE.fullmatch(name))
         return result
 
     def _rms_norm(
@@ -86,7 +89,7 @@ class Plain(TorchFunctionMode):
         return reference.rms_norm(input, normalized_shape, weight, eps)
 
     def _differentiated(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """The result of a Function's forward with autograd's own backward, or None if that is unfair.
+        """A Function's result with a backward that autograd derives, or None if that is unfair.
 
         A straight-through estimator or a gradient reversal means its backward to be another.
         """
@@ -132,6 +135,11 @@ class Plain(TorchFunctionMode):
             if torch_private.has_compiled():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
+
+
+def _glu(input: Tensor, dim: int = -1) -> Tensor:
+    values, gate = input.chunk(2, dim)
+    return values * gate.sigmoid()
 
 
 def _layer_norm(

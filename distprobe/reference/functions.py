@@ -114,14 +114,10 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool =
     return torch.cat([x * cos.double() + turned * sin.double(), rest], -1)
 
 
-def scaled_masked_softmax(
-    x: Tensor, mask: Tensor | None = None, scale: float = 1.0, *, causal: bool = False
-) -> Tensor:
-    """Softmax of `x * scale` over the last dimension. A row that is all masked gives zeros.
-
-    A boolean `mask` is True where a position takes part, and any other is added. With `causal`,
-    row i sees columns 0 to i.
-    """
+def _softmax_parts(
+    x: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """The numerators, and each row's denominator."""
     x = x.double() * scale
     if mask is not None:
         x = x.where(mask, -math.inf) if mask.dtype == torch.bool else x + mask.double()
@@ -130,7 +126,19 @@ def scaled_masked_softmax(
     top = x.detach().amax(-1, keepdim=True)
     empty = top.isneginf()
     weights = (x - top.masked_fill(empty, 0)).exp()
-    return weights / weights.sum(-1, keepdim=True).masked_fill(empty, 1)
+    return weights, weights.sum(-1, keepdim=True).masked_fill(empty, 1)
+
+
+def scaled_masked_softmax(
+    x: Tensor, mask: Tensor | None = None, scale: float = 1.0, *, causal: bool = False
+) -> Tensor:
+    """Softmax of `x * scale` over the last dimension. A row that is all masked gives zeros.
+
+    A boolean `mask` is True where a position takes part, and any other is added. With `causal`,
+    row i sees columns 0 to i.
+    """
+    weights, totals = _softmax_parts(x, mask, scale, causal)
+    return weights / totals
 
 
 def attention(
@@ -160,8 +168,9 @@ def attention(
         return x.double().repeat_interleave(groups, -3)
 
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = matmul(query, for_each_head(key).mT)
-    return matmul(scaled_masked_softmax(scores, mask, scale, causal=causal), for_each_head(value))
+    weights, totals = _softmax_parts(matmul(query, for_each_head(key).mT), mask, scale, causal)
+    # Dividing last, as flash kernels do, gives simulated rounding the same errors as theirs.
+    return matmul(weights, for_each_head(value)) / totals
 
 
 def adamw_step(

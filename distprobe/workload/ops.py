@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 from typing import Annotated, Literal
 
 import torch
@@ -92,7 +93,8 @@ def _report(run_dir: Path, world: World) -> int:
     ranks = f"{checked['ranks']} rank{'s' * (checked['ranks'] != 1)}"
     if wrong or unchecked or not checked["names"]:
         world.say(
-            f"{checked['names']} operations were checked on {ranks}; see distprobe diagnose {run_dir}"
+            f"{checked['names']} operations were checked on {ranks}; "
+            f"next, run: distprobe diagnose {quote(str(run_dir))}"
         )
         return 1
     world.say(

@@ -48,8 +48,9 @@ def _evidence(row: Row, alike: list[Row]) -> Iterator[str]:
         yield f"it is not finite at {row['worst_index']}, where the float64 reference is"
     elif row["wrong"]:
         yield (
-            f"on rank {row['rank']}, element {row['worst_index']} is off by {row['error_ratio']:.3g}"
-            f" times what {row['dtype']} explains; the largest error is {row['abs_max']:.3g}"
+            f"on rank {row['rank']}, element {row['worst_index']} is off by "
+            f"{row['error_ratio']:.3g} times what {row['dtype']} explains; "
+            f"the largest error is {row['abs_max']:.3g}"
         )
     else:
         yield "every rank had the same inputs, and each is within the tolerance"
