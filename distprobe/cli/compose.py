@@ -64,7 +64,7 @@ def _take_choices(user: dict[str, Any], groups: Mapping[str, list[str]]) -> dict
 
 
 def _dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         is_section = isinstance(value, dict) and value
         flat |= _dotted(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
