@@ -16,8 +16,8 @@ from distprobe.analysis.msprobe.dump import Dump
 from distprobe.format.ranges import format_numbers
 
 _BOUNDED = (
-    "without sketches of one size in both runs, distances are lower bounds from statistics, "
-    "which do not see values change places"
+    "without sketches of one size on both sides, distances are lower bounds from statistics, "
+    "or guesses from directions"
 )
 _LATE = (
     "the tolerance is wide, for the rounding of the steps before {step}; "
@@ -28,7 +28,7 @@ _GRADUAL = (
     "the early steps say more about whether they compute the same thing"
 )
 _SIDE_VALUE = (
-    "the logged value {name} differs from step {step}, and does not count since the gradients agree"
+    "the logged value {name} differs from step {step}, and does not count: the tensors agree"
 )
 
 

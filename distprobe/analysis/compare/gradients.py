@@ -84,15 +84,16 @@ def similarities(a: Side, b: Side, pairs: list[Pair], steps: list[int]) -> pa.Ta
     if not (_has_directions(a) and _has_directions(b)):
         steps = []
     for step, coupled in _coupled(a, b, pairs, steps, hashed=False):
-        counts = []
+        counts: list[tuple[str | None, str, int, int]] = []
         for name, (_, couples) in coupled.items():
-            equal = [
+            found = [
                 (int(np.count_nonzero(x.directions() == y.directions())), math.prod(x.shape))
                 for x, y in couples
                 if x.directions and y.directions and x.shape == y.shape
             ]
-            if equal:
-                counts.append((name, couples[0][0].param_name, *map(sum, zip(*equal, strict=True))))
+            if found:
+                equal, sizes = zip(*found, strict=True)
+                counts.append((name, couples[0][0].param_name, sum(equal), sum(sizes)))
         if counts:
             counts.append((None, TOTAL, sum(c[2] for c in counts), sum(c[3] for c in counts)))
             rows = [(step, *row, row[2] / max(row[3], 1)) for row in counts]

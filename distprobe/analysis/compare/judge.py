@@ -8,6 +8,7 @@ from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
 from distprobe.analysis.compare.noise import Noise
 from distprobe.analysis.compare.result import CLOSE, DIVERGED, IDENTICAL, INCOMPLETE, NOISE, POOLED
+from distprobe.analysis.compare.sides import ALWAYS_ON
 from distprobe.analysis.compare.tolerance import GROWTH, Drift
 
 # Rounding turns a tensor far more than it stretches it, so a change of norm weighs more.
@@ -25,7 +26,7 @@ class Judged:
     gradual: bool
     # The first row that is compared and is not equal.
     first_unequal: int | None
-    # Scalars that the job logged, which differ although its gradients agree.
+    # Scalars that the job logged, which differ although what the probes captured agrees.
     side_values: np.ndarray
     # Whether this is the first step, and rounding had parted the runs before it.
     late: bool
@@ -43,18 +44,22 @@ class Judge:
         self._noise = Noise(pairs)
         self._drift = Drift(len(pairs))
         self._last_error = np.zeros(len(pairs))
+        self._is_probe = np.array([pair.a.kind not in ALWAYS_ON for pair in pairs])
+        # For each logged scalar: 1 once the runs have agreed on it, -1 if it is set aside.
+        self._trust = np.full(len(pairs), 0 if self._is_probe.any() else 1)
 
     def judge(self, rows: Rows) -> Judged:
         drift = self._drift
         status = self._sort_out(rows)
         counted = status == CLOSE
-        was_rounded, stride = drift.rounded, drift.begin(rows, counted)
+        skipped = bool(self._is_probe.any() and not self._is_probe[rows.id].any())
+        was_rounded, stride = drift.rounded, drift.begin(rows, counted, skipped)
         late = drift.rounded and not was_rounded and self._fixed is None
         weight = self._noise.weigh(rows, counted, drift.limits.backward)
         noise = counted & self._noise.cancels(rows) & (drift.rounded | ~rows.is_weight)
         live = counted & ~noise
         if self._fixed is None:
-            stretch = STRETCH * rows.gap * ((rows.numel >= 64) & (rows.distance > 0))
+            stretch = STRETCH * np.minimum(rows.gap, rows.distance) * (rows.numel >= 64)
             distance = weight * np.maximum(rows.distance, stretch)
             tolerance = drift.tolerances(rows, distance, live, stride)
         else:
@@ -62,17 +67,16 @@ class Judge:
         over = live & (distance > tolerance)
         noise |= over & self._amplified(rows, distance, tolerance, live, stride)
         over = over & ~noise | counted & self._unlike(rows)
-        # A logged scalar may be a timing, or one micro-batch's loss. Gradients know better.
-        scalars = rows.is_logged & (rows.n_dims == 0) & (live & rows.is_gradient).any()
-        first = self._origin(rows, over & ~scalars, live & ~noise, distance)
-        side_values = over & scalars & (first is None)
+        doubted = self._doubted(rows, live, over)
+        first = self._origin(rows, over & ~doubted, live & ~noise, distance)
+        side_values = over & doubted & (first is None)
         status[noise] = NOISE
         status[counted & rows.equal] = IDENTICAL
         status[over] = DIVERGED
         status[side_values] = NOISE
         gradual = False
         if first is None:
-            drift.remember(rows, distance, live, counted)
+            drift.remember(rows, distance, live & ~side_values, counted, skipped)
             self._last_error[rows.id[live]] = (rows.distance * rows.rms)[live]
         else:
             status[first] = DIVERGED
@@ -107,6 +111,15 @@ class Judge:
         reach = 2 * self._last_error[rows.id] + 8 * stride * np.fmax.reduce(rows.lr_a)
         too_far = rows.is_weight & (rows.distance * rows.rms > reach)
         return moved & (rows.n_dims < 2) & alone & ~too_far & ~rows.other_rate
+
+    def _doubted(self, rows: Rows, live: np.ndarray, over: np.ndarray) -> np.ndarray:
+        """Logged scalars, which may be timings or one micro-batch's loss, that decide nothing.
+
+        One does decide in a step without gradients, if the runs have agreed on it until then.
+        """
+        scalars, trust = live & rows.is_logged & (rows.n_dims == 0), self._trust[rows.id]
+        self._trust[rows.id] = np.where(scalars & (trust == 0), np.where(over, -1, 1), trust)
+        return scalars & ((trust < 1) | (live & rows.is_gradient).any())
 
     def _unlike(self, rows: Rows) -> np.ndarray:
         """Differences that no tolerance covers."""

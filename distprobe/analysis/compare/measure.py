@@ -82,7 +82,7 @@ def measure(a: Side, b: Side, pairs: list[Pair], steps: list[int]) -> Iterator[R
     with connect() as connection:
         connection.register("pairs", _pairs_table(pairs, staged_a and staged_b))
         for ours, theirs in _batches(a, b, pairs, steps, connection):
-            connection.register("a", ours).register("b", theirs)
+            connection.register("rows_a", ours).register("rows_b", theirs)
             table = fetch(connection, read_sql("compare/measure"), params)
             columns = {name: table[name].to_numpy() for name in table.column_names}
             edges = np.flatnonzero(np.diff(columns["step"], prepend=-1, append=-1))

@@ -1,7 +1,14 @@
--- How far apart each pair of tensors is. Reads `a` and `b`, some steps of the two summaries, and
--- `pairs(id, kind, slot, name_a, stage_a, name_b, stage_b, phase, stage)`.
-WITH joined AS (
-    SELECT id, a.step, phase, stage, a, b,
+-- How far apart each pair of tensors is. Reads `rows_a` and `rows_b`, some steps of the two
+-- summaries, and `pairs(id, kind, slot, name_a, stage_a, name_b, stage_b, phase, stage)`.
+-- Each side gets its ids first: left free, the planner joins the two on `step` alone.
+WITH a AS MATERIALIZED (
+    SELECT id, phase, stage, r.* FROM rows_a r JOIN pairs p USING (kind, slot)
+    WHERE r.name = name_a AND r.first_rank = stage_a
+), b AS MATERIALIZED (
+    SELECT id, r.* FROM rows_b r JOIN pairs p USING (kind, slot)
+    WHERE r.name = name_b AND r.first_rank = stage_b
+), joined AS (
+    SELECT id, step, phase, stage, a, b,
         -- A run with one stage knows the order of all its tensors.
         if($order_of_b, b.seq, a.seq) AS seq,
         a.complete AND b.complete AND a.layout IS NOT NULL AND b.layout IS NOT NULL AS complete,
@@ -15,10 +22,7 @@ WITH joined AS (
         coalesce(a.l2, sqrt(a.sketch_squares), 0) AS l2_a,
         coalesce(b.l2, sqrt(b.sketch_squares), 0) AS l2_b,
         greatest(l2_a, l2_b) AS l2
-    FROM pairs p
-    JOIN a ON (a.kind, a.name, a.slot, a.first_rank) = (p.kind, name_a, p.slot, stage_a)
-    JOIN b ON (b.kind, b.name, b.slot, b.first_rank) = (p.kind, name_b, p.slot, stage_b)
-        AND b.step = a.step
+    FROM a JOIN b USING (id, step)
 ), angles AS (
     SELECT *, (isfinite(raw) AND isfinite(l2) AND least(l2_a, l2_b) > 0) IS TRUE AS sketched,
         -- The squared distance between the two, each scaled to length 1. The norms are known
@@ -52,7 +56,7 @@ WITH joined AS (
     FROM angles
 )
 SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same_split, same_shape,
-    same_size IS FALSE AS resized,
+    same_size IS FALSE AS resized, a.role, a.setup = b.setup AS same_setup,
     a.numel IS NULL AS absent_a, b.numel IS NULL AS absent_b,
     a.per_batch OR a.pooled_ranks > 1 AS per_batch,
     a.pooled_ranks <= a.dp_size AS whole_per_rank,

@@ -8,6 +8,8 @@ from distprobe.analysis.compare.names import Pair
 # A bias's gradient sums the same terms as its weight's, and may cancel to nothing. So each tensor
 # is taken to be made of terms that are at least this share of its neighbours.
 SIBLING_SHARE, MEDIAN_SHARE = 1 / 4, 1 / 64
+# The limit on how far a tensor is judged by its past size, so that a spike hides nothing after it.
+MOST_SHRUNK = 16
 
 
 def _codes(keys: list) -> np.ndarray:
@@ -51,7 +53,7 @@ class Noise:
         self._cancels[self._name[rows.id[seen]]] = (rows.rms < rounding * floor)[seen]
         self._usual_rms[rows.id] = np.where(counted, usual + (rows.rms - usual) / 8, usual)
         # A tensor that happens to be small now still has an error of the usual size.
-        scale = np.maximum.reduce([rows.rms, floor, usual])
+        scale = np.maximum.reduce([rows.rms, floor, np.minimum(usual, MOST_SHRUNK * rows.rms)])
         return np.divide(rows.rms, scale, out=np.ones_like(scale), where=scale > 0)
 
     def cancels(self, rows: Rows) -> np.ndarray:

@@ -1,6 +1,10 @@
 -- One run's rows of the summary for the steps $first to $last, with what measure.sql needs.
 SELECT step, kind, name, slot, first_rank, seq, layout, global_shape, complete, loss_scale, lr,
     numel, n_nan, n_inf, min, max, mean, abs_mean, std, rms, l2, fingerprint, n_calls,
+    -- Equal for the like module of every block.
+    if(kind = 'activation',
+        hash(regexp_replace(name, '[0-9]+', '', 'g'), slot, module_type, global_shape), 0) AS role,
+    hash(layout, n_ranks, dtype, compute_dtype) AS setup,
     sketch::DOUBLE[] AS sketch,
     list_dot_product(sketch::DOUBLE[], sketch::DOUBLE[]) AS sketch_squares,
     kind NOT IN ('grad', 'unclipped_grad', 'param', 'saved_param', 'update', 'optimizer_state')

@@ -15,6 +15,8 @@ GROWTH = 10.0
 # These are multiples of that: for every tensor once the weights have moved, and for those that a
 # kink can reach, before and after. One unlucky element of a small tensor weighs much.
 MOVED, KINK_AT_FIRST, KINK = 1.0, 4.0, 60.0
+# A kink reaches the next forward only through one update.
+KINK_IN_FORWARD = 8.0
 # Unrelated tensors are 1.41 apart.
 WIDEST = 0.9
 
@@ -24,14 +26,18 @@ class Limits(NamedTuple):
 
     forward: float
     backward: float
+    # For the first activation that is not exact, and for it if its like in another block was.
+    one_module: float
+    after_twin: float
     ceiling: float
 
 
 def _limits(roundoff: float) -> Limits:
     """float32 rounds every term of a long sum. The narrow types round once, but coarsely."""
     if roundoff <= FLOAT32_ROUNDOFF:
-        return Limits(2e-5, 5e-5, 0.25)
-    return Limits(min(8 * roundoff, 0.25), min(32 * roundoff, 0.45), 0.45)
+        return Limits(2e-5, 5e-5, 5e-6, 5e-7, 0.25)
+    forward = min(8 * roundoff, 0.25)
+    return Limits(forward, min(32 * roundoff, 0.45), forward, roundoff / 2, 0.45)
 
 
 def _witnesses(rows: Rows, live: np.ndarray) -> np.ndarray:
@@ -65,6 +71,8 @@ class Drift:
         self.rounded = False
         self.level = 0.0
         self.own = np.zeros(n_tensors)
+        # The steps in which every bit agreed, or None once one has not.
+        self._n_exact: int | None = 0
         self._same_rates = True
         self._step: int | None = None
 
@@ -72,16 +80,21 @@ class Drift:
     def limits(self) -> Limits:
         return _limits(self.roundoff)
 
-    def begin(self, rows: Rows, counted: np.ndarray) -> int:
-        """Go on to the step of `rows`, and return how many steps on that is."""
+    def begin(self, rows: Rows, counted: np.ndarray, skipped: bool) -> int:
+        """Go on to the step of `rows`, and return how many steps on from the last captured it is.
+
+        In a `skipped` step the probes were idle: it has only what the job logged or saved.
+        """
         step = int(rows.step[0])
-        self.roundoff = rows.roundoff.max(initial=self.roundoff, where=counted & ~rows.is_logged)
+        self.roundoff = rows.roundoff.max(initial=self.roundoff, where=counted)
+        if skipped:
+            return step - (-1 if self._step is None else self._step)
         if self._step is None and step > 0:
             # Rounding has had the steps that were not captured, unless the weights say otherwise.
             weights, computed = counted & rows.is_weight, counted & ~rows.is_input
             equal = rows.equal[weights] if weights.any() else rows.equal[computed][:1]
             if 2 * equal.sum() < len(equal):
-                self.rounded, self.level, self._step = True, self.roundoff, -1
+                self.rounded, self.level, self._n_exact, self._step = True, self.roundoff, None, -1
         stride, self._step = (1 if self._step is None else step - self._step), step
         return stride
 
@@ -95,50 +108,65 @@ class Drift:
         self, rows: Rows, distance: np.ndarray, live: np.ndarray, stride: int
     ) -> np.ndarray:
         """The distance that rounding can explain in each row."""
-        forward, backward, ceiling = self.limits
+        limits, witnesses = self.limits, _witnesses(rows, live)
         drift = np.maximum(self.level, self.own[rows.id])
         root = math.sqrt(max(self.level, self.roundoff) * stride)
         loose = self.reached(rows, live) & ~rows.other_rate & self._same_rates
         smooth = np.maximum.reduce(
             [
-                np.where(rows.is_backward | rows.is_result, backward, forward),
+                np.where(rows.is_backward | rows.is_result, limits.backward, limits.forward),
                 GROWTH * math.sqrt(stride) * drift,
                 MOVED * root * (loose & (self.rounded | rows.is_result)),
             ]
         )
-        witnesses = _witnesses(rows, live)
         calm = _is_calm(rows, witnesses, distance <= smooth)
         # A kink may also lie in a step that was not captured, or in a backward that was not.
-        unseen = self.rounded and (stride > 1 or (witnesses & rows.is_activation).any())
-        kink = (KINK if self.rounded else KINK_AT_FIRST) * root
-        tolerance = np.maximum(smooth, kink * (loose & (rows.is_backward & calm | unseen)))
+        forward_only = (witnesses & rows.is_activation).any()
+        unseen = (self.rounded or self._step is None) and (stride > 1 or forward_only)
+        kink = (
+            KINK_IN_FORWARD if forward_only else KINK if self.rounded or unseen else KINK_AT_FIRST
+        )
+        tolerance = np.maximum(smooth, kink * root * (loose & (rows.is_backward & calm | unseen)))
         if self.rounded and calm:
             # What cancels before the loss, like a bias before BatchNorm, wanders under Adam.
-            tolerance[loose & rows.is_activation] = ceiling
-        adrift = witnesses.any() and np.median(distance[witnesses]) > ceiling
-        tolerance = np.minimum(
-            tolerance, ceiling if adrift else np.clip(4 * drift, ceiling, WIDEST)
-        )
+            tolerance[loose & rows.is_activation] = limits.ceiling
+        adrift = witnesses.any() and np.median(distance[witnesses]) > limits.ceiling
+        tolerance = np.minimum(tolerance, np.clip(4 * drift * (not adrift), limits.ceiling, WIDEST))
         if calm or unseen or (witnesses & rows.is_gradient).any():
             # Adam takes little more than the sign of its first gradients.
             level = distance.max(initial=root**2, where=live & rows.is_gradient)
             stepped = np.minimum(np.maximum(smooth, KINK * math.sqrt(level)), 1.0)
             tolerance = np.where(loose & (rows.is_result | rows.is_weight), stepped, tolerance)
+        return self._special_cases(rows, live, tolerance)
+
+    def _special_cases(self, rows: Rows, live: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+        tolerance[rows.is_input & rows.whole_numbers] = 0
         # An update is a difference of weights, so it has their rounding: that of about 1.
         coarse = rows.is_update & ~rows.other_rate & (rows.rms > 0)
         least = np.minimum(2 * FLOAT32_ROUNDOFF / rows.rms[coarse], WIDEST)
         tolerance[coarse] = np.maximum(tolerance[coarse], least)
-        return np.where(rows.is_input & rows.whole_numbers, 0.0, tolerance)
+        for first in np.flatnonzero(live & ~rows.equal & (not self.rounded))[:1]:
+            if rows.role[first] and rows.same_setup[first]:
+                # Another kernel or device would have changed the like module of earlier blocks.
+                has_twin = (live & (rows.role == rows.role[first]))[:first].any()
+                tolerance[first] = self.limits.after_twin if has_twin else self.limits.one_module
+        return tolerance
 
     def remember(
-        self, rows: Rows, distance: np.ndarray, live: np.ndarray, counted: np.ndarray
+        self, rows: Rows, distance: np.ndarray, live: np.ndarray, counted: np.ndarray, skipped: bool
     ) -> None:
         """Take a step in which the runs agree as the measure of their rounding."""
         self._same_rates &= not rows.other_rate.any()
         if not self._same_rates:
             return
         self.own[rows.id[live]] = np.maximum(self.own[rows.id[live]], distance[live])
+        if skipped:
+            return
         if (witnesses := _witnesses(rows, live)).any():
             self.level = max(self.level, float(np.quantile(distance[witnesses], 0.9)))
-        unequal = counted & ~rows.equal & ~rows.is_logged
-        self.rounded |= bool(unequal.any() or not (counted & rows.is_gradient).any())
+        if self._n_exact is None or (counted & ~rows.equal & ~rows.is_logged).any():
+            self.rounded, self._n_exact = True, None
+        else:
+            # Gradients that were not captured may differ. A few updates would bring that out.
+            self._n_exact += 1
+            self.rounded = self._n_exact < 3 and not (counted & rows.is_gradient).any()

@@ -85,7 +85,7 @@ def _step(
         for row in sorted(own, key=lambda row: places.get(row["name"], len(places))):
             name, stage = row["name"], row["first_rank"]
             if (key := (name, stage, rank if row["whole"] else None)) not in made:
-                made[key] = _gradient(row, wrapped.get(name, name), pieces[name, stage], hashed)
+                made[key] = _gradient(row, wrapped.get(name) or name, pieces[name, stage], hashed)
             gradients.append(made[key])
         by_rank[rank] = gradients
     return by_rank

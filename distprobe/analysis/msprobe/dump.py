@@ -47,7 +47,7 @@ def find_dump(path: str | Path) -> Dump | None:
 def _read_directions(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     try:
         # Mapping refuses pickled objects, and a header that claims more than the file holds.
-        array = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
+        array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, SyntaxError, OverflowError, RecursionError, MemoryError):
         raise InputError(f"{path} is damaged, or not an array of bool; dump it again") from None
     if array.dtype != bool or array.shape != shape:

@@ -54,7 +54,7 @@ class _Form:
         shares = gradient.shares or [None] * (len(self.header()) - 5)
         own = {"L0": [gradient.md5], "L1": [], "L2": shares}[self.level]
         figures = (gradient.max, gradient.min, gradient.norm, list(gradient.shape))
-        return [as_cell(gradient.param_name), *own, *figures]  # type: ignore[misc]
+        return [as_cell(gradient.param_name), *own, *figures]
 
 
 def _form(run: Run, attempt: int) -> _Form:
