@@ -1,0 +1,220 @@
+"""Times whole training jobs with distprobe and with its peers, and follows their memory.
+
+    python scripts/bench_job.py overhead [--model gpt|small] [--device cuda]
+    python scripts/bench_job.py peers [--model gpt|small] [--device cuda] [--cache DIR]
+    python scripts/bench_job.py memory [--device cuda]
+
+Each tool trains the same model in a process of its own, and they take turns, a step at a time.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from bench_tools import TOOLS, interpreter
+
+# The most that distprobe may add to the GPT's step, and the most of each peer's time it may take.
+OVERHEAD_TARGETS = {"default": 0.03, "idle": 0.003}
+PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
+ROUNDS = {"gpt": 12, "small": 50}
+WARM_UP = 2
+# Seconds for a background writer to deal with the warm-up, and import what it needs.
+SETTLE = 2.0
+MEMORY_STEPS = 10_000
+
+
+class Trainer:
+    """A bench_trainer.py process."""
+
+    def __init__(self, tool: str, model: str, args: argparse.Namespace, folder: Path) -> None:
+        folder.mkdir()
+        self.tool, self._log = tool, folder / "log"
+        python = interpreter(TOOLS[tool].requirement, args.cache)
+        script = Path(__file__).resolve().with_name("bench_trainer.py")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        with self._log.open("w") as log:
+            command = [python, script, tool, model, args.device]
+            self.process = subprocess.Popen(command, cwd=folder, stderr=log, **pipes)
+
+    def ask(self, steps: int) -> None:
+        with suppress(BrokenPipeError):  # `answer` says why
+            print(steps, file=self.process.stdin)
+
+    def answer(self) -> dict[str, float]:
+        if not (line := self.process.stdout.readline()):
+            sys.exit(f"{TOOLS[self.tool].label} failed:\n{self._log.read_text()[-3000:]}")
+        return json.loads(line)
+
+    def train(self, steps: int) -> dict[str, float]:
+        self.ask(steps)
+        return self.answer()
+
+    def finish(self) -> dict[str, float]:
+        self.process.stdin.close()
+        ending = self.answer()
+        found, expected = ending["recorded"], ending["tensors"] if TOOLS[self.tool].passes else 0
+        if found != expected:
+            sys.exit(f"{TOOLS[self.tool].label} recorded {found} gradients, not {expected}")
+        self.process.wait()
+        return ending
+
+
+@contextmanager
+def trainers(tools: list[str], model: str, args: argparse.Namespace) -> Iterator[list[Trainer]]:
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-job-")))
+        started = []
+        for tool in tools:
+            started.append(Trainer(tool, model, args, scratch / tool))
+            stack.callback(started[-1].process.wait)
+            stack.callback(started[-1].process.kill)
+        yield started
+
+
+class Cost(NamedTuple):
+    """What a tool adds to a step, in seconds."""
+
+    wall: float
+    wall_error: float
+    hooks: float
+    background: float
+
+    @property
+    def work(self) -> float:
+        return self.hooks + self.background
+
+
+def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], float, dict]:
+    """Each tool's cost, the seconds of a step with none, and the model's sizes."""
+    rounds = args.rounds or ROUNDS[args.model]
+    with trainers(["none", *tools], args.model, args) as team:
+        for trainer in team:
+            trainer.ask(WARM_UP)
+        for trainer in team:
+            trainer.answer()
+        time.sleep(SETTLE)
+        warm = {trainer.tool: trainer.train(0) for trainer in team}
+        turns = {trainer.tool: [] for trainer in team}
+        for number in range(rounds):
+            for trainer in random.Random(number).sample(team, len(team)):
+                turns[trainer.tool].append(trainer.train(1))
+        endings = {trainer.tool: trainer.finish() for trainer in team}
+
+    def added(tool: str, key: str) -> list[float]:
+        return [a[key] - b[key] for a, b in zip(turns[tool], turns["none"], strict=True)]
+
+    # Means, since a median would hide the steps that write a file or collect garbage.
+    costs = {
+        tool: Cost(
+            statistics.mean(added(tool, "wall")),
+            statistics.stdev(added(tool, "wall")) / rounds**0.5,
+            statistics.mean(added(tool, "hooks")),
+            max(endings[tool]["background"] - warm[tool]["background"], 0) / rounds,
+        )
+        for tool in tools
+    }
+    step, sizes = statistics.mean(turn["wall"] for turn in turns["none"]), endings["none"]
+    print(
+        f"{args.model}: {sizes['tensors']:,} parameters of {sizes['elements']:,} elements, "
+        f"{step * 1e3:.0f} ms a step on {args.device}, {rounds} rounds\n"
+    )
+    return costs, step, sizes
+
+
+def charged(cost: Cost, device: str) -> float:
+    # On a GPU, hooks only launch work, and the step's time alone shows what that takes.
+    return cost.work if device == "cpu" else cost.wall
+
+
+def columns(cost: Cost, step: float) -> list[str]:
+    return [
+        f"{cost.wall / step:+.1%} ± {cost.wall_error / step:.1%}",
+        *(f"{seconds * 1e3:.2f} ms" for seconds in (cost.hooks, cost.background)),
+    ]
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|")
+
+
+def overhead(args: argparse.Namespace) -> bool:
+    costs, step, _ = race(["default", "idle", "control"], args)
+    rows, missed = [], False
+    for tool, cost in costs.items():
+        share = charged(cost, args.device) / step
+        target = OVERHEAD_TARGETS.get(tool) if args.model == "gpt" else None
+        missed |= (miss := target is not None and share > target)
+        verdict = f"{target:.1%}{', missed' * miss}" if target else ""
+        rows.append([TOOLS[tool].label, *columns(cost, step), f"{share:.2%}", verdict])
+    print_table(["", "step time", "hooks", "writer", "of the step", "target"], rows)
+    return missed
+
+
+def peers(args: argparse.Namespace) -> bool:
+    for tool in PEER_TARGETS:
+        interpreter(TOOLS[tool].requirement, args.cache)
+    costs, step, sizes = race(["grads", *PEER_TARGETS], args)
+    gpt = args.model == "gpt"
+    unit = "ns an element" if gpt else "µs a tensor"
+    per = 1e9 / sizes["elements"] if gpt else 1e6 / sizes["tensors"]
+    each = {tool: charged(cost, args.device) / TOOLS[tool].passes for tool, cost in costs.items()}
+    rows, missed = [], False
+    for tool, cost in costs.items():
+        ratio, target = each[tool] / each["grads"], PEER_TARGETS.get(tool)
+        missed |= (miss := target is not None and ratio * target < 1)
+        verdict = f"{1 / target:.0f}x{', missed' * miss}" if target else ""
+        figures = [f"{each[tool] * per:.2f}" if gpt else f"{each[tool] * per:.0f}", f"{ratio:.1f}x"]
+        rows.append([TOOLS[tool].label, *columns(cost, step), *figures, verdict])
+    print_table(["", "step time", "hooks", "writer", unit, "against distprobe", "target"], rows)
+    return missed
+
+
+def memory(args: argparse.Namespace) -> bool:
+    parts = 5
+    with trainers(["none", "default"], "tiny", args) as team:
+        peaks = {
+            trainer.tool: [trainer.train(MEMORY_STEPS // parts)["peak"] for _ in range(parts)]
+            for trainer in team
+        }
+        for trainer in team:
+            trainer.finish()
+    print_table(
+        ["peak MB after", *(f"{MEMORY_STEPS * (n + 1) // parts:,} steps" for n in range(parts))],
+        [[TOOLS[tool].label, *(f"{peak / 1e6:.0f}" for peak in peaks[tool])] for tool in peaks],
+    )
+    # The writer's buffers take the first thousands of steps to fill.
+    return peaks["default"][-1] > 1.02 * peaks["default"][parts // 2]
+
+
+def main() -> int:
+    tables = {table.__name__: table for table in (overhead, peers, memory)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("--model", choices=ROUNDS, default="gpt")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, help="steps that each tool takes")
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        default="~/.cache/distprobe/peers",
+        help="where the peers are installed (default: %(default)s)",
+    )
+    parser.add_argument("--check", action="store_true", help="exit 1 if a target is missed")
+    args = parser.parse_args()
+    if args.rounds is not None and args.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    return int(tables[args.table](args) and args.check)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
