@@ -82,10 +82,8 @@ def _find(case: Case, limits: Limits) -> Iterator[Finding]:
     if not rows:
         return
     first, key = rows[0], ("kind", "name", "slot", "first_rank", "call")
-    origins, later = [], []
-    for row in rows:
-        (origins if all(row[k] == first[k] for k in key) else later).append(row)
-    ranks = [row["rank"] for row in origins]
+    ranks = [row["rank"] for row in rows if all(row[k] == first[k] for k in key)]
+    later = [row for row in rows if any(row[k] != first[k] for k in key)]
     piped = first["kind"] == "input" and first["first_rank"] > 0
     table, rank = ("latest_shards", "rank") if case.has_shards else ("latest", "worst_rank")
     own = f" AND rank = {first['rank']}" if case.has_shards else ""

@@ -51,6 +51,9 @@ def _drift(case: Case, limits: Limits) -> Iterator[Finding]:
             weights[0]["kind"] != "param"
         ):
             cause = f"{tensor(grad)} differs between tensor-parallel ranks from step {grad['step']}"
+            # Gradients differ from that parameter on, all the way back to the first layer.
+            weights.sort(key=lambda row: row["name"] != grad["name"])
+            weights[0] |= case.rows("copies", weights[0])[0]
             yield _finding(case, weights, cause, causes=_ACROSS_TP)
             return
         # An update can only differ as its gradient does.

@@ -170,7 +170,7 @@ def _overlap(seam: Seam, limits: Limits) -> Iterator[Finding]:
     if step_of(old) != seam.start:
         return
     for key, row in new.items():
-        rates = row["lr"], old.get(key, {}).get("lr")
+        rates = row["lr"], old.get(key, row)["lr"]
         if None not in rates and not math.isclose(*rates, rel_tol=1e-3):
             yield _found(
                 row,

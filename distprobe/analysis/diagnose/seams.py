@@ -55,7 +55,7 @@ def seams(case: Case) -> Iterator[Seam]:
         "SELECT kind, attempt, list_sort(list(DISTINCT step)) AS steps FROM summary GROUP BY ALL"
     )
     steps = {(row["kind"], row["attempt"]): row["steps"] for row in case.run.sql(query).to_pylist()}
-    known = defaultdict(list)
+    known: dict[int, list[int]] = defaultdict(list)
     for (_, attempt), own in steps.items():
         known[attempt] += own[0], own[-1]
     for each in case.coverage:

@@ -20,22 +20,26 @@ WITH tensors AS (
     FROM tensors
 ), history AS (
     SELECT *, count(*) OVER recent AS n, max(level) OVER recent AS high,
-        median(level) OVER recent AS usual, level - high AS jump
+        median(level) OVER recent AS usual, level - high AS jump,
+        max(level) OVER latest AS latest_high, min(level) OVER latest AS latest_low
     FROM levels WHERE level IS NOT NULL
-    WINDOW recent AS (
-        PARTITION BY era, kind, name, slot, first_rank, measure ORDER BY step
-        ROWS BETWEEN 20 PRECEDING AND 1 PRECEDING
-    )
+    WINDOW own AS (PARTITION BY era, kind, name, slot, first_rank, measure ORDER BY step),
+        recent AS (own ROWS BETWEEN 20 PRECEDING AND 1 PRECEDING),
+        latest AS (own ROWS BETWEEN 6 PRECEDING AND 1 PRECEDING)
 ), judged AS (
     -- The less history there is, or the more it varies, the further a spike must be from it.
-    SELECT *, jump > greatest(ln($factor) * if(n < 5, 2, 1), 2 * (high - usual)) AS far,
-        avg(far::INTEGER) OVER (PARTITION BY step, kind, measure) AS share
+    SELECT *, jump > greatest(ln($factor) * if(n < 5, 2, 1), 2 * (high - usual))
+        -- A loss that has been falling fast is held against its last few values.
+        OR n > 6 AND jump > 0
+            AND level - latest_high > greatest(2 * ln($factor), latest_high - latest_low) AS far,
+        avg(far::INTEGER) OVER alike >= 0.25 AND bool_or(far AND weighty) OVER alike AS widespread
     FROM history WHERE n >= 3
+    WINDOW alike AS (PARTITION BY step, kind, measure)
 ), spikes AS (
     -- One gradient, one weight or one element is noisier than an output, or than many gradients.
     FROM judged WHERE far AND (
         weighty AND jump > ln($lone_factor)
-        OR measure = 'rms' AND kind != 'param' AND (NOT backward OR share >= 0.25)
+        OR measure = 'rms' AND kind != 'param' AND (NOT backward OR widespread)
     )
 )
 SELECT step, count(DISTINCT (kind, name, slot, first_rank)) AS n_tensors, max(jump) AS top_jump,

@@ -1,0 +1,378 @@
+"""Jobs in which one thing is wrong. Each fault is caused as it is in real jobs."""
+
+import os
+import signal
+import time
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from scripts.faults.healthy import MOMENTUM, to_bfloat16
+from scripts.faults.tasks import CNN, GPT, LORA, LSTM, MLP, SIGMOIDS, STAGE
+from scripts.faults.training import WORLD_SIZE, Expected, Job, cross_entropy
+
+AT = 8
+EVERY_RANK = tuple(range(WORLD_SIZE))
+
+
+def _when(trainer, ranks, lasting):
+    return trainer.rank in ranks and (trainer.step >= AT if lasting else trainer.step == AT)
+
+
+def _changed_batch(change, ranks, lasting=False):
+    def plant(trainer):
+        def batch(step, micro, clean=trainer.batch):
+            first, *rest = clean(step, micro)
+            return change(first) if _when(trainer, ranks, lasting) else first, *rest
+
+        trainer.batch = batch
+
+    return plant
+
+
+def _changed_output(name, change, ranks, lasting=False):
+    def plant(trainer):
+        def hook(module, args, output):
+            return change(output) if _when(trainer, ranks, lasting) else None
+
+        trainer.module.get_submodule(name).register_forward_hook(hook)
+
+    return plant
+
+
+def _one_nan(x):
+    return x.flatten().index_fill(0, torch.tensor(5), torch.nan).view_as(x)
+
+
+def _root_of_zero(x):
+    """Adds nothing in forward, and has an infinite derivative."""
+    return x + (x * 0).sqrt()
+
+
+def _flip_a_bit(name, rank):
+    def plant(trainer):
+        def flip():
+            if _when(trainer, [rank], False):
+                trainer.module.get_parameter(name).data.view(torch.int32).view(-1)[3] ^= 1
+
+        trainer.before_step = flip
+
+    return plant
+
+
+def _unsummed_norm_gradient(trainer):
+    """As in sequence parallelism: a rank's LayerNorm learns from its own positions alone."""
+
+    def hook(norm, args, output):
+        own = (torch.arange(output.size(1)) % WORLD_SIZE == trainer.rank)[:, None]
+        rest = F.layer_norm(args[0], norm.normalized_shape, norm.weight.data, norm.bias.data)
+        return torch.where(own, output, rest)
+
+    trainer.module.norm.register_forward_hook(hook)
+
+
+def _bypass_ddp(trainer):
+    trainer.forward = trainer.module
+
+
+def _stay_in_no_sync(trainer):
+    usual = trainer.syncing
+    trainer.syncing = lambda micro: trainer.model.no_sync() if trainer.step >= AT else usual(micro)
+
+
+def _reduce_with(weight):
+    def plant(trainer):
+        def hook(state, bucket):
+            work = dist.all_reduce(bucket.buffer().mul_(weight(trainer)), async_op=True)
+            return work.get_future().then(lambda future: future.value()[0])
+
+        trainer.model.register_comm_hook(None, hook)
+
+    return plant
+
+
+def _same_data(trainer):
+    trainer.dp_rank = 0
+
+
+def _no_sampler(trainer):
+    trainer.dp_rank, trainer.dp_size = 0, 1
+
+
+def _restart_data(trainer):
+    start, batch = trainer.step, trainer.batch
+    trainer.batch = lambda step, micro: batch(step - start, micro)
+
+
+def _never_set_epoch(trainer):
+    batch = trainer.batch
+    trainer.batch = lambda step, micro: batch(step % trainer.job.epoch, micro)
+
+
+def _detach(trainer):
+    trainer.module.layers[1].register_forward_pre_hook(lambda module, args: args[0].detach())
+
+
+def _reentrant_checkpointing(trainer):
+    trainer.module.call_block = partial(checkpoint, use_reentrant=True)
+
+
+def _optimizer_before_new_head(trainer):
+    """The optimizer holds the head that the model had before it was given a new one."""
+    old_head = nn.Linear(32, 4)
+    held = [*trainer.module.layers.parameters(), *old_head.parameters()]
+    trainer.optimizer = torch.optim.AdamW(held)
+    trainer.zero_grad = trainer.optimizer.zero_grad
+
+
+def _never_zero_grad(trainer):
+    trainer.zero_grad = lambda: None
+
+
+def _loss_times(factor):
+    def plant(trainer):
+        trainer.loss = lambda *args: factor * cross_entropy(*args)
+
+    return plant
+
+
+def _wrong_labels(trainer):
+    """Late enough for the model to have learnt the right ones."""
+
+    def loss(logits, labels):
+        wrong = (trainer.rank, trainer.step) == (2, 3 * AT)
+        return cross_entropy(logits, (labels + 1) % 4 if wrong else labels)
+
+    trainer.loss = loss
+
+
+def _large_weights(trainer):
+    trainer.module.blocks[1].mlp[2].bias.data[7] = 50_000
+
+
+def _swelling(name, rate):
+    """Weight decay with the wrong sign."""
+
+    def plant(trainer):
+        weight = trainer.module.get_parameter(name)
+        trainer.before_step = lambda: weight.data.mul_(rate)
+
+    return plant
+
+
+def _one_seed_for_stages(trainer):
+    torch.manual_seed(0)
+    trainer.module = STAGE.build()
+
+
+def _one_seed_for_layers(trainer):
+    for layer in trainer.module.layers:
+        torch.manual_seed(0)
+        layer[0].reset_parameters()
+
+
+def _forget(part):
+    return lambda trainer: trainer.restores.pop(part)
+
+
+def _save_stale_head(trainer):
+    stale = trainer.module.head.weight.detach().clone()
+
+    def save(path):
+        if trainer.rank == 0:
+            state = trainer.module.state_dict() | {"head.weight": stale}
+            torch.save({"model": state, "optimizer": trainer.optimizer.state_dict()}, path)
+
+    trainer.save = save
+
+
+def _die(x):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _hang(trainer):
+    """Rank 1 sticks inside a layer, until the job's time limit ends every rank."""
+    pids, began = [None] * WORLD_SIZE, {}
+    dist.all_gather_object(pids, os.getpid())
+    trainer.before_step = lambda: began.setdefault(trainer.step, time.monotonic())
+
+    def stick(x):
+        # Many times as long as a step takes, however busy the machine is.
+        time.sleep(3 + 3 * (began[AT] - began[1]))
+        for pid in sorted(pids, key=lambda pid: pid == os.getpid()):
+            os.kill(pid, signal.SIGTERM)
+        time.sleep(60)
+
+    _changed_output("layers.1.0", stick, [1])(trainer)
+
+
+_FP16 = {"autocast": torch.float16}
+
+PLANTED = {
+    "nan_in_batch": Job(
+        CNN, Expected("non_finite", AT, (1,), "model"), plant=_changed_batch(_one_nan, [1])
+    ),
+    "nan_in_forward": Job(
+        GPT,
+        Expected("non_finite", AT, (2,), "blocks.1"),
+        plant=_changed_output("blocks.1.mlp", torch.log, [2]),
+        layout="fsdp",
+        steps=10,
+    ),
+    "nan_in_backward": Job(
+        MLP,
+        Expected("non_finite", AT, (3,), "layers.1*"),
+        plant=_changed_output("layers.1.0", _root_of_zero, [3]),
+        clip=1.0,
+    ),
+    "nan_behind_scaler": Job(
+        MLP,
+        Expected("non_finite", AT, (3,), "layers.1*"),
+        plant=_changed_output("layers.1.0", _root_of_zero, [3], lasting=True),
+        loss_scale=1024,
+        steps=16,
+        **_FP16,
+    ),
+    "nan_in_pipeline": Job(
+        STAGE,
+        Expected("non_finite", AT, (1,), "layers.0"),
+        plant=_changed_output("layers.0.0", _one_nan, [1]),
+        layout="pipeline",
+    ),
+    "layernorm_drift": Job(
+        GPT,
+        Expected("replica_drift", 0, EVERY_RANK, "norm.*"),
+        plant=_unsummed_norm_gradient,
+        layout="tp",
+        steps=4,
+    ),
+    "bit_flip": Job(
+        LSTM,
+        Expected("replica_drift", AT, (2,), "head.weight"),
+        plant=_flip_a_bit("head.weight", 2),
+    ),
+    "bypassed_ddp": Job(MLP, Expected("unsynced_grads", 0, EVERY_RANK), plant=_bypass_ddp),
+    "stuck_in_no_sync": Job(
+        CNN, Expected("unsynced_grads", AT, EVERY_RANK), plant=_stay_in_no_sync
+    ),
+    "hook_drops_rank": Job(
+        MLP,
+        Expected("bad_reduction", AT, (1,)),
+        plant=_reduce_with(lambda trainer: 0 if _when(trainer, [1], True) else 1 / WORLD_SIZE),
+        clip=0.1,
+    ),
+    "hook_sums": Job(CNN, Expected("bad_reduction", 0), plant=_reduce_with(lambda trainer: 1)),
+    "no_sampler": Job(MLP, Expected("duplicate_data", 0, EVERY_RANK), plant=_no_sampler, epoch=20),
+    "one_data_seed": Job(
+        GPT, Expected("duplicate_data", 0, EVERY_RANK), plant=_same_data, layout="fsdp_tp", steps=4
+    ),
+    "resume_restarts_data": Job(
+        MLP, Expected("replayed_data", AT), plant=_restart_data, resume_at=AT
+    ),
+    "no_set_epoch": Job(CNN, Expected("replayed_data", 5), plant=_never_set_epoch, epoch=5),
+    "detach": Job(MLP, Expected("no_gradient", 0, name="layers.0.*"), plant=_detach, unused=True),
+    "lora_cut_off": Job(
+        LORA,
+        Expected("no_gradient", 0, name="*lora*"),
+        plant=_reentrant_checkpointing,
+        unused=True,
+        steps=6,
+    ),
+    "replaced_head": Job(
+        MLP, Expected("not_updated", 0, name="head.*"), plant=_optimizer_before_new_head
+    ),
+    "bf16_swallows": Job(GPT, Expected("not_updated", 0), prepare=to_bfloat16, lr=1e-5, steps=6),
+    "no_zero_grad": Job(MLP, Expected("stale_grads", 1), plant=_never_zero_grad),
+    "no_zero_grad_clipped": Job(
+        GPT, Expected("stale_grads", 1), plant=_never_zero_grad, layout="fsdp", clip=0.5, steps=5
+    ),
+    "fp16_unscaled": Job(MLP, Expected("underflow", 0), plant=_loss_times(1e-3), **_FP16),
+    "fp16_collapsed_scale": Job(MLP, Expected("underflow", 0), loss_scale=2.0**-10, **_FP16),
+    "near_fp16_limit": Job(
+        GPT,
+        Expected("overflow_risk", 0, name="blocks.1"),
+        prepare=_large_weights,
+        loss_scale=2.0**16,
+        steps=6,
+        **_FP16,
+    ),
+    "bad_batch": Job(
+        CNN, Expected("spike", AT, (1,), "model"), plant=_changed_batch(lambda x: x * 20, [1])
+    ),
+    "bad_labels": Job(
+        CNN,
+        Expected("spike", 3 * AT, (2,), "loss"),
+        plant=_wrong_labels,
+        optimizer=MOMENTUM,
+        lr=0.1,
+        steps=26,
+    ),
+    "bad_device": Job(
+        GPT,
+        Expected("spike", AT, (3,), "blocks.0"),
+        plant=_changed_output("blocks.0.mlp", lambda x: x * 256, [3]),
+    ),
+    "growing_logits": Job(
+        MLP, Expected("growth", name="head*"), plant=_swelling("head.weight", 1.25), steps=24
+    ),
+    "growing_residual": Job(
+        GPT,
+        Expected("growth", name="blocks.0*"),
+        plant=_swelling("blocks.0.mlp.2.weight", 1.25),
+        steps=24,
+    ),
+    "deep_sigmoids": Job(SIGMOIDS, Expected("vanishing", 0, name="layers.0.*")),
+    "gradients_at_eps": Job(CNN, Expected("vanishing", 0), plant=_loss_times(1e-8)),
+    "unnormalised_rank": Job(
+        MLP,
+        Expected("outlier_rank", AT, (2,), "model"),
+        plant=_changed_batch(lambda x: x * 2, [2], lasting=True),
+    ),
+    "faulty_rank": Job(
+        LSTM,
+        Expected("outlier_rank", AT, (0,), "embed"),
+        plant=_changed_output("embed", lambda x: x / 4, [0], lasting=True),
+    ),
+    "stages_share_seed": Job(
+        STAGE, Expected("identical_init", 0), prepare=_one_seed_for_stages, layout="pipeline"
+    ),
+    "layers_share_seed": Job(
+        MLP, Expected("identical_init", 0, name="layers.*"), prepare=_one_seed_for_layers
+    ),
+    "adam_not_restored": Job(
+        MLP, Expected("bad_resume", AT), plant=_forget("optimizer"), resume_at=AT
+    ),
+    "momentum_not_restored": Job(
+        CNN,
+        Expected("bad_resume", AT),
+        plant=_forget("optimizer"),
+        optimizer=MOMENTUM,
+        resume_at=AT,
+        overlap=2,
+    ),
+    "weights_not_restored": Job(
+        LSTM, Expected("bad_resume", AT), plant=_forget("model"), resume_at=AT
+    ),
+    "stale_checkpoint": Job(
+        MLP,
+        Expected("checkpoint_mismatch", AT - 1, name="*head.weight"),
+        plant=_save_stale_head,
+        resume_at=AT,
+    ),
+    "killed_rank": Job(
+        MLP,
+        Expected("missing_rank", AT, (2,)),
+        plant=_changed_output("layers.1.0", _die, [2]),
+        fatal=True,
+    ),
+    "hung_rank": Job(
+        MLP,
+        Expected("missing_rank", AT, (1,), "layers.0"),
+        plant=_hang,
+        fatal=True,
+    ),
+}

@@ -1,0 +1,70 @@
+"""Runs jobs on real ranks, and holds each diagnosis against what was planted."""
+
+import contextlib
+import io
+import os
+import traceback
+import warnings
+from fnmatch import fnmatchcase
+
+import torch.distributed as dist
+
+from distprobe.cli import main
+from scripts.faults.healthy import HEALTHY
+from scripts.faults.planted import PLANTED
+from scripts.faults.training import WORLD_SIZE, train
+from tests.ranks import run_ranks
+
+JOBS = HEALTHY | PLANTED
+
+
+def _train_all(names, root, attach):
+    warnings.simplefilter("ignore")
+    for name in names:
+        train(JOBS[name], root / name, **attach)
+
+
+def _train_to_the_death(name, root, attach):
+    """Train in a child, so that the harness does not end the other ranks when one dies."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        dist.init_process_group("gloo")
+        _train_all([name], root, attach)
+    except RuntimeError:
+        pass  # A collective lost its peer.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def capture(names, root, **attach):
+    """Run the jobs `names`, each into the folder of its name under `root`."""
+    if lasting := [name for name in names if not JOBS[name].fatal]:
+        run_ranks(_train_all, WORLD_SIZE, lasting, root, attach, timeout=900)
+    for name in names:
+        if JOBS[name].fatal:
+            run_ranks(_train_to_the_death, WORLD_SIZE, name, root, attach, process_group=False)
+        if JOBS[name].resume_at:
+            # Only the merge reads checkpoints.
+            with contextlib.redirect_stdout(io.StringIO()):
+                main(["merge", str(root / name)])
+
+
+def misses(job, diagnosis):
+    """What is wrong with `diagnosis`, as a list that is empty if nothing is."""
+    expected, findings = job.expected, diagnosis.findings
+    if expected is None:
+        return [f"false error {each.rule}" for each in findings if each.severity == "error"]
+    if not findings:
+        return ["no finding"]
+    first = findings[0]
+    right = {
+        "rule": first.rule == expected.rule,
+        "step": expected.step is None or first.step in range(expected.step - 1, expected.step + 2),
+        "ranks": expected.ranks in (None, first.ranks),
+        "name": expected.name is None or fnmatchcase(first.name or "", expected.name),
+    }
+    return [f"{key} is not {getattr(expected, key)}" for key, fine in right.items() if not fine]

@@ -1,0 +1,59 @@
+"""Plants each fault in a real four-rank job, runs healthy jobs too, and scores `diagnose`.
+
+    python scripts/plant_faults.py [--keep FOLDER] [JOB ...]
+
+Exits 1 if a fault is not the first finding, a healthy job has an error, or healthy jobs have a
+warning each on average.
+"""
+
+import argparse
+import sys
+import tempfile
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import distprobe
+from distprobe.cli.output import print_table
+from distprobe.format.ranges import format_numbers
+from scripts.faults.scoring import JOBS, capture, misses
+
+
+def score(names, root):
+    """Print the scoreboard of the runs under `root`, and return whether it passes."""
+    lines, planted, healthy, warnings = [], [], [], 0
+    for name in names:
+        diagnosis = distprobe.open_run(root / name).diagnose()
+        wrong = misses(JOBS[name], diagnosis)
+        (planted if JOBS[name].expected else healthy).append(not wrong)
+        if not JOBS[name].expected:
+            warnings += sum(each.severity == "warning" for each in diagnosis.findings)
+        cells = ["-", "", "", "", ""]
+        for first in diagnosis.findings[:1]:
+            others = ", ".join(each.rule for each in diagnosis.findings[1:])
+            place = [str(first.step), format_numbers(first.ranks), first.name or ""]
+            cells = [f"{first.severity} {first.rule}", *place, others]
+        lines.append([name, *cells, "; ".join(wrong) or "ok"])
+    print_table(["job", "first finding", "step", "ranks", "tensor", "also", "score"], lines)
+    print(f"\nfaults named first, with step, ranks and tensor: {sum(planted)} of {len(planted)}")
+    print(f"healthy jobs with no error: {sum(healthy)} of {len(healthy)}; warnings: {warnings}")
+    return all(planted + healthy) and warnings < max(1, len(healthy))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("jobs", nargs="*", default=["*"], help="globs on the jobs' names")
+    parser.add_argument("--keep", type=Path, help="keep the runs here, and reuse those it holds")
+    args = parser.parse_args()
+    names = [name for name in JOBS if any(fnmatchcase(name, glob) for glob in args.jobs)]
+    if not names:
+        parser.error(f"no job matches; choose from {', '.join(JOBS)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (args.keep or Path(scratch)).resolve()
+        capture([name for name in names if not (root / name).exists()], root)
+        return 0 if score(names, root) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,112 @@
+"""Diagnoses of real four-rank jobs: those of scripts/plant_faults.py."""
+
+import shlex
+import shutil
+from functools import cache
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import distprobe
+from distprobe.analysis.diagnose.rules import RULES
+from distprobe.cli import main
+from scripts.faults.healthy import HEALTHY
+from scripts.faults.planted import PLANTED
+from scripts.faults.scoring import JOBS, capture, misses
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("jobs")
+    capture(list(JOBS), root)
+    return root
+
+
+@cache
+def diagnosed(path):
+    run = distprobe.open_run(path)
+    return run, run.diagnose()
+
+
+def thinned(source, target, keep):
+    """The run as a narrower selection would have left it."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("summary.parquet", "rank-*.json"))
+    for record in source.glob("attempts/*/rank-*.json"):
+        text = record.read_text().replace('"rows_written"', '"rows_before_thinning"')
+        (target / record.relative_to(source)).write_text(text)
+    for shard in target.glob("shards/**/*.parquet"):
+        pq.write_table(pq.ParquetFile(shard).read().filter(keep), shard)
+    return distprobe.open_run(target)
+
+
+def test_every_rule_has_a_planted_fault():
+    planted = {job.expected.rule for job in PLANTED.values()}
+    assert planted == {rule.name for rule in RULES} - {"wrong_result"}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_the_first_finding_and_its_query_shows_rows(root, name):
+    run, diagnosis = diagnosed(root / name)
+    assert misses(PLANTED[name], diagnosis) == []
+    first = diagnosis.findings[0]
+    assert first.evidence and first.causes
+    assert run.sql(first.query).num_rows > 0
+
+
+def test_healthy_jobs_have_no_error_and_under_one_warning_each(root):
+    findings = {name: diagnosed(root / name)[1].findings for name in HEALTHY}
+    errors = {name: f for name, found in findings.items() for f in found if f.severity == "error"}
+    assert errors == {}
+    assert sum(map(len, findings.values())) < len(HEALTHY) / 4
+
+
+@pytest.mark.parametrize(
+    ("name", "consequence"),
+    [
+        ("bypassed_ddp", "replica_drift"),
+        ("replaced_head", "stale_grads"),
+        ("no_zero_grad", "bad_reduction"),
+        ("stale_checkpoint", "bad_resume"),
+    ],
+)
+def test_what_follows_from_a_fault_is_folded_under_it(root, name, consequence):
+    (only,) = diagnosed(root / name)[1].findings
+    assert consequence in [each.rule for each in only.consequences]
+
+
+def test_a_hang_gives_every_ranks_last_step_and_tensor(root):
+    evidence = diagnosed(root / "hung_rank")[1].findings[0].evidence
+    assert evidence[0] == "rank 1 (terminated): step 8, the output of layers.0"
+    assert "): step 8, the unreduced gradient of layers.0.0." in evidence[1]
+
+
+def test_the_printed_command_runs(root, capsys):
+    assert main(["diagnose", str(root / "bit_flip")]) == 1
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  look")]
+    assert main(shlex.split(line)[2:]) == 0
+    fingerprints = [line.split()[-2] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [fingerprints.count(each) for each in fingerprints] == [3, 3, 1, 3]
+
+
+@pytest.mark.parametrize("name", ["nan_in_forward", "bad_device", "one_data_seed", "detach"])
+def test_the_default_probes_are_enough_for_these_faults(root, tmp_path, name):
+    keep = pc.field("kind").isin(["grad", "activation"])
+    diagnosis = thinned(root / name, tmp_path / "run", keep).diagnose()
+    assert misses(PLANTED[name], diagnosis) == []
+    assert distprobe.Skipped("replica_drift", "params") in diagnosis.skipped
+
+
+def test_stale_gradients_are_found_when_no_two_captured_steps_are_adjacent(root, tmp_path):
+    run = thinned(root / "no_zero_grad", tmp_path / "run", pc.field("step").isin([0, 5, 10]))
+    assert [(each.rule, each.step) for each in run.diagnose().findings] == [("stale_grads", 5)]
+
+
+@pytest.mark.parametrize("name", ["nan_in_batch", "bit_flip", "bad_batch", "unnormalised_rank"])
+def test_the_summary_alone_is_enough_for_these_faults(root, tmp_path, name):
+    diagnosed(root / name)
+    shutil.copytree(root / name, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run" / "shards")
+    diagnosis = distprobe.open_run(tmp_path / "run").diagnose()
+    assert misses(PLANTED[name], diagnosis) == []
+    assert "shards" in {each.rule: each.needs for each in diagnosis.skipped}["bad_reduction"]
