@@ -60,7 +60,7 @@ def _tiles(box: Box) -> list[Box]:
     tiled = (Axis(strips, TILE * stride, TILE), *outer, Axis(TILE, stride, 1))
     edge = Box(
         box.offset + (size - rest) * stride,
-        box.index + size - rest,
+        box.first + size - rest,
         (*outer, Axis(rest, stride, 1)),
     )
     return [box._replace(axes=tiled), edge][: 2 if rest else 1]

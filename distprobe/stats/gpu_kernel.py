@@ -1,5 +1,8 @@
 """The Triton kernels: one reduces parts of many tensors, and one joins each tensor's parts."""
 
+# Triton reads annotations as part of a kernel, so only its own are written.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

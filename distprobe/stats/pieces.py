@@ -45,7 +45,7 @@ class Box(NamedTuple):
     """
 
     offset: int
-    index: int
+    first: int  # the global index of its first element
     axes: tuple[Axis, ...]
 
 
@@ -144,7 +144,7 @@ def boxes(shape: tuple[int, ...], strides: tuple[int, ...], region: Region | Non
     return [
         Box(
             sum(part.offset for part in parts),
-            first + sum(part.index for part in parts),
+            first + sum(part.first for part in parts),
             _joined([axis for part in parts for axis in part.axes]),
         )
         for parts in itertools.product(*choices)

@@ -72,7 +72,8 @@ def from_record(values: np.ndarray, options: StatsOptions) -> TensorStats:
         sketch = _as_float32(values[start:end], unit)
     fingerprint = (low_half + (high_half << 32) + numel * hashes.GOLDEN) & hashes.MASK_64
     rest = hist_exp, hist_count, bounds, bound_counts, f"{fingerprint:016x}", sketch
-    return TensorStats(numel, n_nan, n_inf, n_zero, n_neg, *moments, *rest)
+    fields: tuple = (numel, n_nan, n_inf, n_zero, n_neg, *moments, *rest)
+    return TensorStats(*fields)
 
 
 def _as_float32(values: np.ndarray, unit: float = 1.0) -> list[float]:

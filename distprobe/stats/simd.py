@@ -40,7 +40,7 @@ def _comparison(operator: str, how: str) -> Callable[["Value", Any], "Value"]:
 class Value:
     """A scalar, vector or pointer. Scalars broadcast, `>>` is logical, comparisons are signed."""
 
-    def __init__(self, code: "Code", raw: ir.Value, pointee: ir.Type | None = None) -> None:
+    def __init__(self, code: "Code", raw: ir.Value, pointee: ir.Type = None) -> None:
         self.code, self.raw, self.pointee = code, raw, pointee
         vector = isinstance(raw.type, ir.VectorType)
         self.lanes = raw.type.count if vector else 0
