@@ -264,7 +264,7 @@ class Recording:
         self._pause()
         for slot, tensor in output_slots(output):
             source = self._result(slot, tensor)
-            self.script.returned.append(source and source.label)
+            self.script.returned.append(None if source is None else source.label)
         self._copier.fill_all()
         for call in self.script.children:
             if not self._copier.has(call.module):

@@ -109,12 +109,12 @@ class Copier:
         return new
 
     def _container(self, value: Any, member: Callable[[Any, Any], Any]) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in (set, np.ndarray) or (kind in (list, dict) and len(value) > _MAX_LENGTH):
             return self._keep(value, value.copy())
         if isinstance(value, tuple):
             items = [member(n, item) for n, item in enumerate(value)]
-            return kind(*items) if hasattr(kind, "_fields") else kind(items)
+            return getattr(kind, "_make", kind)(items)
         if kind in (list, deque):
             new = self._keep(value, [] if kind is list else deque(maxlen=value.maxlen))
             new.extend(member(n, item) for n, item in enumerate(value))
@@ -142,11 +142,11 @@ class Copier:
     @staticmethod
     def _is_state(value: Any) -> bool:
         """Whether this is a plain Python object, such as a key cache, that a forward may change."""
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, _SHARED) or kind.__module__.split(".")[0] in _SHARED_PACKAGES:
             return False
         plain = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-        special = hasattr(kind, "__del__") or getattr(kind, "__slots__", ())
+        special = hasattr(kind, "__del__") or bool(getattr(kind, "__slots__", None))
         return plain and hasattr(value, "__dict__") and not special
 
     def fill(self, module: nn.Module) -> None:

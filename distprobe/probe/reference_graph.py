@@ -85,7 +85,7 @@ class Tap:
     def install(
         self,
         outlets: Mapping[Any, Outlet],
-        sources: Mapping[Any, Source],
+        sources: Mapping[Any, Source | None],
         is_own: Callable[[Any], bool],
         guarded: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:

@@ -405,9 +405,9 @@ def node_number(node: Any) -> int:
 
 def gradient_is_wanted(position: int) -> bool:
     """In a node's hook: whether this backward needs the gradient of that input of the node."""
-    following = torch._C._current_autograd_node().next_functions[position][0]  # type: ignore[attr-defined]
+    following: Any = torch._C._current_autograd_node().next_functions[position][0]
     try:
-        return bool(torch._C._will_engine_execute_node(following))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(following))
     except RuntimeError:
         # It refuses to say for a leaf that autograd.grad was asked about.
         return True
@@ -418,7 +418,7 @@ def intercept_functions(handler: Callable[..., Any]) -> Callable[[], None]:
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        original = partial(super(base, function).apply, *args, **kwargs)  # type: ignore[misc]
+        original = partial(super(base, function).apply, *args, **kwargs)
         return original() if kwargs else handler(function, original, args)
 
     base.apply = classmethod(apply)
@@ -427,7 +427,7 @@ def intercept_functions(handler: Callable[..., Any]) -> Callable[[], None]:
 
 def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The parts of `vars(module)`: plain attributes with no hooks, tensors' tables, children's."""
-    state = {
+    state: dict[str, Any] = {
         key: OrderedDict() if key.startswith("_") and "_hooks" in key else value
         for key, value in vars(module).items()
         if key != "_compiled_call_impl"

@@ -76,13 +76,15 @@ def cases(size: int) -> dict[str, Case]:
             ((_BATCH, *square),),
         ),
         "attention_masked": Case(
-            lambda *qkv: F.scaled_dot_product_attention(*qkv, _mask(qkv[0]), scale=0.125),
-            lambda *qkv: reference.attention(*qkv, _mask(qkv[0]), scale=0.125),
+            lambda q, k, v: F.scaled_dot_product_attention(q, k, v, _mask(q), scale=0.125),
+            lambda q, k, v: reference.attention(q, k, v, _mask(q), scale=0.125),
             (heads, heads, heads),
         ),
         "attention_causal": Case(
-            lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True),
-            lambda *qkv: reference.attention(*qkv, causal=True),
+            lambda q, k, v: F.scaled_dot_product_attention(
+                q, k, v, is_causal=True, enable_gqa=True
+            ),
+            lambda q, k, v: reference.attention(q, k, v, causal=True),
             (heads, fewer, fewer),
         ),
     }

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 
 from tests.reference.jobs import (
     DTYPES,
@@ -73,6 +74,10 @@ CORRECT = {
     "upsampling": lambda: (nn.Upsample(scale_factor=7, mode="linear"), draw(1, 2, 400)),
     "few bags": lambda: (nn.EmbeddingBag(4, 8), tokens(200, 10, high=4)),
     "recurrence": lambda: (nn.GRU(32, 8), ROWS),
+    "packed sequence": lambda: (
+        Lambda(lambda m, x: m.rnn(pack_sequence([x[0], x[1, :5]]))[0].data, rnn=nn.RNN(32, 8)),
+        ROWS,
+    ),
     "in place": lambda: (nn.Sequential(nn.Linear(32, 32), nn.ReLU(inplace=True)), ROWS),
     "cross entropy": lambda: (nn.CrossEntropyLoss(), ROWS[0] * 3, tokens(16, high=32)),
 }
