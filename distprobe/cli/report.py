@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from distprobe.analysis.diagnose.findings import Diagnosis
 from distprobe.analysis.export import check_outside_data
 from distprobe.analysis.report.page import Against, Contents, is_report, render
 from distprobe.analysis.run import Run, read_run
@@ -65,9 +66,12 @@ def run(args: argparse.Namespace) -> int:
         check_outside_data(other.folder, path)
         name, other_name = _names(opened.folder.root, other.folder.root)
         against = _against(opened, other, other_name)
-    diagnosis = opened.diagnose()
+    try:
+        diagnosis, problem = opened.diagnose(), ""
+    except InputError as error:
+        diagnosis, problem = Diagnosis((), ()), str(error)
     lines = list(dict.fromkeys(describe(opened, every_attempt=True)))
-    page = render(Contents(opened, name, args.run, diagnosis, lines, against))
+    page = render(Contents(opened, name, args.run, diagnosis, lines, against, problem))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(path.resolve()) as temporary:
@@ -76,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             f"cannot write {path}: {error.strerror}; choose another --output"
         ) from None
-    found = count(len(diagnosis.findings), "finding")
+    found = f"not diagnosed: {problem}" if problem else count(len(diagnosis.findings), "finding")
     say(f"wrote {shell_path(path)} ({len(page) / 1e6:.1f} MB, {found})")
     if against and against.problem:
         say(f"not compared: {against.problem}", "yellow")

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from distprobe import Run
 from distprobe.cli import main
 from distprobe.format.schema import CHECKPOINTS
 from distprobe.format.version import footer
@@ -69,6 +70,13 @@ def test_runs_with_nothing_in_common_still_get_a_report(folder, tmp_path, capsys
     assert "no step in common" in capsys.readouterr().out
     assert "Against other/run" in words(folder.root / "report.html", "parting")
     assert main(["report", str(folder.root), "--against", str(tmp_path / "absent")]) == 2
+
+
+def test_a_diagnosis_that_fails_is_not_shown_as_a_sound_run(folder, monkeypatch):
+    monkeypatch.setattr(Run, "diagnose", lambda run: run.sql("SELECT error('out of memory')"))
+    assert main(["report", str(folder.root)]) == 0
+    shown = words(folder.root / "report.html", "findings")
+    assert shown.startswith("Findings Not diagnosed:") and shown.endswith("out of memory")
 
 
 def test_it_lists_checkpoints_and_config_from_the_summary_alone(tmp_path):

@@ -125,7 +125,7 @@ function drawKey(node, rows, notes) {
 // `rows` have a key, a label and a cell for each of the grid's columns. A cell is null, or has a
 // `level` on the scale or a `state`, and an `oddness`. `mark` holds the keys and step of a finding.
 async function drawHeatmap(section, { grid, rows, scale, title, describe, open, mark, everyRow, groupLabel }) {
-  const node = section.querySelector(".plot");
+  const node = section.querySelector(".by-step");
   const marked = mark?.keys ?? [];
   const size = everyRow ? 1 : Math.ceil(rows.length / (rows.length > MOST_ROWS ? 64 : MOST_ROWS));
   const shown = range(Math.ceil(rows.length / size)).map((i) => poolRows(rows.slice(i * size, (i + 1) * size), marked));

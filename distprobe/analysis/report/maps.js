@@ -63,7 +63,7 @@ function drawLayers(mark) {
   byId("layer-every").parentElement.hidden = ids.length <= MOST_ROWS;
   if (!ids.length) {
     section.querySelector(".key").replaceChildren();
-    return showInstead(section.querySelector(".plot"), grid ? "No name matches." : "No tensors were captured.");
+    return showInstead(section.querySelector(".by-step"), grid ? "No name matches." : "No tensors were captured.");
   }
   const rows = ids.map((id) => ({ key: id, label: tensors[id].label, cells: layerCells(grid, id, statistic, relative) }));
   const signed = ["mean", "min", "max"].includes(statistic);
@@ -108,7 +108,7 @@ function drawRanks(mark) {
   if (!grid) {
     section.querySelector(".controls").hidden = true;
     const why = data.ranks.length > 1 ? "This run has no shards, which hold each rank's own rows." : "There are no other ranks to compare with.";
-    return showInstead(section.querySelector(".plot"), why);
+    return showInstead(section.querySelector(".by-step"), why);
   }
   const rows = data.ranks.map((rank, row) => ({ key: rank, label: `rank ${rank}`, cells: rankCells(grid, row) }));
   return drawHeatmap(section, {

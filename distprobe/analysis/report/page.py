@@ -48,6 +48,8 @@ class Contents:
     # The label and text of each line of coverage, and whether it is bad news.
     lines: Sequence[tuple[str, str, bool]]
     against: Against | None = None
+    # Why the run could not be diagnosed, if it could not.
+    problem: str = ""
 
 
 def _own_file(name: str) -> str:
@@ -72,11 +74,10 @@ def _script_json(data: Data) -> str:
 def _data(contents: Contents, detail: float) -> Data:
     run, findings = contents.run, contents.diagnosis.findings[:_MOST_FINDINGS]
     named = [(f.kind, f.name, f.step) for f in findings]
-    data = pictures(run, named, detail) | {"findings": [view_of(f) for f in findings]}
+    data: Data = {**pictures(run, named, detail), "findings": [view_of(f) for f in findings]}
     if against := contents.against:
-        data["against"] = {"name": against.name, "curves": curves(against.run)}
-        if against.comparison:
-            data["against"] |= parting(against.comparison, detail)
+        distances = parting(against.comparison, detail) if against.comparison else {}
+        data["against"] = {"name": against.name, "curves": curves(against.run), **distances}
     return data
 
 

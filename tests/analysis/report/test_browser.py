@@ -55,12 +55,12 @@ def page(broken_page):
 
 
 def labels(page, section):
-    return page.locator(f"#{section} .plot .ytick text").all_text_contents()
+    return page.locator(f"#{section} .by-step .ytick text").all_text_contents()
 
 
 def point_at(page, section, row, column):
     """Move the mouse to a heatmap's cell."""
-    plot = page.locator(f"#{section} .plot")
+    plot = page.locator(f"#{section} .by-step")
     plot.evaluate("node => node.scrollIntoView({block: 'center'})")
     rows, columns = plot.evaluate("node => [node.data[0].z.length, node.data[0].z[0].length]")
     box = plot.locator(".nsewdrag").bounding_box()
@@ -83,7 +83,7 @@ def test_findings_come_first_and_lead_to_their_cell(page):
     page.select_option("#layer-kind", "grad")
     finding.get_by_text("By layer").click()
     assert page.input_value("#layer-kind") == "activation"
-    frame = page.locator("#layers .plot").evaluate("node => node.layout.shapes[0]")
+    frame = page.locator("#layers .by-step").evaluate("node => node.layout.shapes[0]")
     centre = ((frame["x0"] + frame["x1"]) / 2, (frame["y0"] + frame["y1"]) / 2)
     assert centre == pytest.approx((11, 7))
     assert 0 <= page.locator("#layers").bounding_box()["y"] < 200
@@ -96,7 +96,7 @@ def test_findings_come_first_and_lead_to_their_cell(page):
 
 def test_nan_missing_and_small_cells_are_three_things(page):
     page.select_option("#layer-kind", "activation")
-    values, states = page.locator("#layers .plot").evaluate("node => node.data.map(t => t.z)")
+    values, states = page.locator("#layers .by-step").evaluate("node => node.data.map(t => t.z)")
     assert (values[7][11], states[7][11]) == (None, 0)
     assert (values[0][2], states[0][2]) == (None, None)
     assert (values[9][0], states[9][0]) == (pytest.approx(np.log10(10), abs=0.02), None)
