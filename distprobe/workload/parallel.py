@@ -86,7 +86,10 @@ def _shard(model: nn.Module, mesh: DeviceMesh) -> None:
     blocks = [block for name, block in find_blocks(model).items() if "." in name]
     try:
         for module in [*blocks, model]:
-            fully_shard(module, mesh=mesh)
+            sharded = fully_shard(module, mesh=mesh)
+            if mesh.device_type == "cpu":
+                # In torch 2.8 gloo takes a request to average for one to sum.
+                sharded.set_force_sum_reduction_for_comms(True)
     except NotImplementedError as error:
         raise ConfigError(f"{error}; change the number of ranks, model.dim or parallel") from None
 
