@@ -14,6 +14,7 @@ from tests.reference.jobs import (
     check,
     check_one,
     draw,
+    loss_of,
     stack,
 )
 
@@ -61,10 +62,6 @@ CORRECT = {
         ROWS,
     ),
     "encoder layer": lambda: (nn.TransformerEncoderLayer(32, 4, 32, 0.0), ROWS),
-    "sharp attention": lambda: (
-        Lambda(lambda m, x: F.scaled_dot_product_attention(x, x.flip(2), x, is_causal=True)),
-        ROWS[None] * 5,
-    ),
     "attention far from zero": lambda: (
         Lambda(lambda m, *x: F.scaled_dot_product_attention(*x, is_causal=True)),
         *(draw(1, 1, 256, 32, seed=seed) + 2 * seed for seed in range(3)),
@@ -165,6 +162,23 @@ def test_one_element_off_by_a_share_of_the_typical_is_placed(tmp_path, dtype, sh
     found = check_one(tmp_path, layer, draw(128, 256).to(dtype))
     assert found.wrong == {("it", "output")}
     assert [row["worst_index"] for row in found.errors if row["slot"] == "output"] == [[17, 101]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_saturated_attention_is_wrong_only_where_torchs_kernel_is(tmp_path, dtype):
+    def attend(m, *inputs):
+        return F.scaled_dot_product_attention(*inputs, is_causal=True)
+
+    x = (ROWS[None] * 5).to(dtype)
+    slopes = []
+    for query in (x, x.double()):
+        value = query.clone().requires_grad_()
+        slopes += torch.autograd.grad(loss_of(attend(None, query, query.flip(2), value)), value)
+    # In float16, torch 2.8's CPU kernel is off by 4% here, a hundred times as far as 2.13's.
+    off = (slopes[0] - slopes[1]).abs().max() > 0.02 * slopes[1].abs().max()
+    found = check_one(tmp_path, Lambda(attend), x, x.flip(2), x)
+    assert len(found.checked) == 4
+    assert found.wrong == ({("it", "grad.2")} if off else set())
 
 
 def test_a_constant_gradient_that_cancels_or_drifts_is_within_the_tolerance(tmp_path):
