@@ -80,7 +80,7 @@ class Run:
             "checkpoints": _select_table(folder.checkpoint_table, CHECKPOINTS, folder.run_id),
         }
         views = "".join(f"CREATE VIEW {name} AS {query};" for name, query in tables.items())
-        self._connection.execute(views + read_sql("views"))
+        self.sql(views + read_sql("views"))
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder.root)!r})"

@@ -84,12 +84,17 @@ def _steps(table: pa.Table) -> Iterator[tuple[tuple[int, int], pa.Table]]:
             yield (int(attempts[start]), int(steps[start])), table.slice(start, end - start)
 
 
-def _interleaved(old: pq.ParquetFile | None, new: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _earlier_rows(earlier: _Earlier | None, path: Path) -> Iterator[pa.Table]:
+    try:
+        for batch in earlier.file.iter_batches(_ROW_GROUP) if earlier else ():
+            yield pa.Table.from_batches([batch])
+    except (OSError, pa.ArrowException):
+        raise InputError(f"{path} is damaged; delete it, and it will be made again") from None
+
+
+def _interleaved(old: Iterable[pa.Table], new: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Each step's new rows, or else its old ones: a step outlives its shards."""
-    batches = old.iter_batches(_ROW_GROUP) if old else ()
-    kept = (
-        pair for batch in batches for pair in _steps(_conformed(pa.Table.from_batches([batch])))
-    )
+    kept = (pair for table in old for pair in _steps(_conformed(table)))
     fresh = (pair for table in new for pair in _steps(_conformed(table)))
     replaced = None
     for key, is_old, rows in heapq.merge(
@@ -141,7 +146,7 @@ def _update(work: Work, earlier: _Earlier | None, target: Path, rank: int) -> Me
     if rank:
         do_share(work, batches[rank :: work.world_size])
     elif batches or not earlier:
-        rows = _interleaved(earlier.file if earlier else None, summarise(work, batches))
+        rows = _interleaved(_earlier_rows(earlier, folder.summary), summarise(work, batches))
         with atomic_path(target) as temporary:
             _write(temporary, folder.run_id, rows)
             status = temporary.stat()
@@ -181,7 +186,7 @@ def update_summary(
         return merge(records, checked)
 
 
-def saved_tensors(folder: RunFolder, merged: Merged) -> pa.Table | None:
+def live_fingerprints(folder: RunFolder, merged: Merged) -> pa.Table | None:
     """What the ranks held at each checkpoint (see saved.sql), or None if no shard says."""
     summary, tables = select_files([merged.summary], SUMMARY.names[:3], SUMMARY), []
     with connect() as connection:

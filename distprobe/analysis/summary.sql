@@ -81,7 +81,8 @@ WITH sums AS (
         sum(n_neg) AS n_neg, min(min) AS min, max(max) AS max, max(abs_max) AS abs_max,
         count(hist_exp) = count(numel) AS has_histogram,
         exact_sum(finite * (abs_mean / size)) AS abs_sum,
-        exact_sum(finite * (rms / size) * (rms / size)) AS squares,
+        exact_sum(if(isinf(l2), finite * (rms / size) * (rms / size), (l2 / size) * (l2 / size)))
+            AS squares,
         exact_sum(finite * ((std / spread) * (std / spread) + shift * shift)) AS deviations,
         -- One row's statistics stay as they are, to the last bit.
         max(abs_mean) AS own_abs_mean, max(std) AS own_std, max(rms) AS own_rms, max(l2) AS own_l2
@@ -91,10 +92,11 @@ WITH sums AS (
     )
     GROUP BY id
 )
+-- None of these can pass abs_max, though at the end of float64's range rounding could take it there.
 SELECT *, centre AS mean,
-    if(n_rows = 1, own_abs_mean, abs_sum / n * size) AS abs_mean,
-    if(n_rows = 1, own_std, sqrt(deviations / n) * spread) AS std,
-    if(n_rows = 1, own_rms, sqrt(squares / n) * size) AS rms,
+    if(n_rows = 1, own_abs_mean, least(abs_max, abs_sum / n * size)) AS abs_mean,
+    if(n_rows = 1, own_std, least(abs_max, sqrt(deviations / n) * spread)) AS std,
+    if(n_rows = 1, own_rms, least(abs_max, sqrt(squares / n) * size)) AS rms,
     if(n_rows = 1, own_l2, sqrt(squares) * size) AS l2
 FROM sums JOIN scales USING (id);
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distprobe.analysis.gather import gather_run
 from distprobe.analysis.run import Run
-from distprobe.analysis.summary import saved_tensors, update_summary
+from distprobe.analysis.summary import live_fingerprints, update_summary
 from distprobe.cli.overview import Line, describe, print_lines, shell_path
 from distprobe.format.errors import ConfigError, InputError
 
@@ -47,7 +47,7 @@ def merge_run(
     if rank:
         return 0
     notes = []
-    if saved := saved_tensors(folder, merged):
+    if saved := live_fingerprints(folder, merged):
         # Only checkpoints need torch, which takes seconds to import.
         from distprobe.checkpoint.live import check_checkpoints
 

@@ -18,6 +18,7 @@ from distprobe import open_run
 from distprobe.cli import main
 from distprobe.format.attempts import AttemptRecord, RankRecord
 from distprobe.format.schema import CHECKPOINTS, SHARDS, SUMMARY
+from tests.analysis.runs import MOMENTS
 
 FROZEN = Path(__file__).with_name("run_v1")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -38,7 +39,12 @@ def run(tmp_path_factory):
 
 def test_its_shards_still_merge_into_its_summary(run):
     frozen = pq.read_table(FROZEN / "summary.parquet")
-    assert run.summary().select(frozen.column_names).to_pylist() == frozen.to_pylist()
+    merged = run.summary().select(frozen.column_names).to_pylist()
+    for found, row in zip(merged, frozen.to_pylist(), strict=True):
+        for name, value in row.items():
+            # The format fixes no order of summation, so a moment's last bits are free.
+            same = pytest.approx(value, rel=1e-12, abs=0) if value and name in MOMENTS else value
+            assert found[name] == same, name
 
 
 def test_its_sharded_weights_add_up_to_those_in_its_checkpoint(run):

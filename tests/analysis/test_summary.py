@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from distprobe import open_run
-from distprobe.analysis.summary import saved_tensors, update_summary
+from distprobe.analysis.summary import live_fingerprints, update_summary
 from distprobe.format.schema import STATISTICS, SUMMARY
 from tests.analysis.runs import EXACT, MOMENTS, row, sharded, statistics, write_run, write_shards
 
@@ -23,6 +24,7 @@ HARD = {
     "near 1e300": NORMAL * 1e300,
     "near 1e-300": NORMAL * 1e-300,
     "float64's ends": np.resize([1.7e308, -1.7e308, 1e308], 40),
+    "one largest float64": np.concatenate([NORMAL[:39], [sys.float_info.max]]),
     "subnormal": NORMAL * 1e-315,
     "mean 1e4 times the spread": NORMAL + 1e4,
     "mean 1e9 times the spread": NORMAL + 1e9,
@@ -324,7 +326,7 @@ def test_a_checkpoint_is_offered_each_whole_tensor_that_the_ranks_held(tmp_path)
         *replicas("saved twice", NORMAL, NORMAL, call=1),
     ]
     folder = write_run(tmp_path, [{**each, "kind": "saved_param", "slot": "c"} for each in written])
-    saved = saved_tensors(folder, update_summary(folder)).to_pylist()
+    saved = live_fingerprints(folder, update_summary(folder)).to_pylist()
     held = {"agree": [NORMAL], "drifted": [NORMAL, BROKEN], "own": [NORMAL, OTHER], "missing": []}
     assert {each["name"]: each["fingerprints"] for each in saved} == {
         name: sorted(statistics(values)["fingerprint"] for values in tensors)

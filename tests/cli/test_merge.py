@@ -102,6 +102,15 @@ def test_a_bad_file_is_named_and_the_merge_goes_on_without_it(tmp_path, capsys, 
     assert found == {"numel": [1, 2], "complete": [False, False]}
 
 
+def test_a_summary_that_is_damaged_inside_is_named_with_the_remedy(tmp_path, capsys):
+    folder = write_run(tmp_path, ROWS)
+    merge(capsys, tmp_path)
+    scramble(folder.summary)
+    os.utime(folder.summary, (0, 0))
+    status, text = merge(capsys, tmp_path)
+    assert (status, "summary.parquet is damaged; delete it" in text) == (2, True)
+
+
 def test_a_copied_shard_counts_once_and_unfinished_files_not_at_all(tmp_path, capsys):
     folder = write_run(tmp_path, ROWS)
     shutil.copy(shard(folder, 1), folder.shards / "a copy.parquet")
