@@ -11,15 +11,19 @@ import pytest
 import distprobe
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.cli import main
-from scripts.faults.healthy import HEALTHY
-from scripts.faults.planted import PLANTED
 from scripts.faults.scoring import JOBS, capture, misses
+
+# These take long and add little to the others. The script runs them.
+LEFT_OUT = {"gpt_ddp", "warm_up_and_decay", "unfrozen_later", "bf16_autocast"}
+LEFT_OUT |= {"no_zero_grad_clipped", "bad_labels", "faulty_rank", "layers_share_seed"}
+PLANTED = {name: job for name, job in JOBS.items() if job.expected and name not in LEFT_OUT}
+HEALTHY = [name for name, job in JOBS.items() if not job.expected and name not in LEFT_OUT]
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("jobs")
-    capture(list(JOBS), root)
+    capture([*HEALTHY, *PLANTED], root)
     return root
 
 
