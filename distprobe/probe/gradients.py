@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from distprobe.probe import torch_private
+from distprobe.probe import torch_private, zero
 from distprobe.probe.collector import Collector, Update
 from distprobe.probe.hooks import Call, Found, HookSet, ModuleHook, outputs
 from distprobe.probe.recorder import Held
@@ -68,6 +68,14 @@ class Gradients(Collector):
         self._disarm()
         self._unwrap_stages()
         self._order_known = False
+        if any(zero.hides_gradients(model.engine) for model in session.models):
+            if zero.HIDDEN_KINDS & session.planned.keys():
+                session.faults.warn(
+                    "zero",
+                    "DeepSpeed's ZeRO keeps reduced gradients and optimizer state to itself, so "
+                    "grads, unclipped_grads and optimizer write no rows; local_grads, "
+                    "activation_grads and updates do",
+                )
         chosen = {weight for kind in KINDS for weight in session.planned_weights(kind)}
         self._models = {w: m for m in session.models for w in m.parameters if w in chosen}
         self._local = frozenset(session.planned_weights("local_grad"))

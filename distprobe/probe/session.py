@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from distprobe.format.ranges import parse_ranges
-from distprobe.probe import torch_private
+from distprobe.probe import torch_private, zero
 from distprobe.probe.activations import Activations
 from distprobe.probe.clock import Clock
 from distprobe.probe.collector import Collector, Update
@@ -234,6 +234,8 @@ class Session:
         self.clock.running = True
         for model in self.models if self.kinds else ():
             self.computes_in(model.compute_dtype)
+            if scale := zero.loss_scale(model.engine):
+                self.loss_scale = self.current_step().loss_scale = scale
         for collector in self.collectors:
             collector.prepare(self.kinds)
         self._tell("begin")

@@ -1,7 +1,7 @@
 """A model as the probes see it: its modules, parameters and buffers under their real names."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from distprobe.format.names import WRAPPER_PARTS
 from distprobe.format.selection import Selection
-from distprobe.probe import torch_private
+from distprobe.probe import torch_private, zero
 from distprobe.probe.launch import Launch
 from distprobe.probe.topology import Declared, Topology, find_topology
 from distprobe.probe.weights import Weight, parameter_layout
@@ -40,6 +40,8 @@ class Model:
     topology: Topology
     ddp: Any
     stage: Any
+    # DeepSpeed's, if it runs the model.
+    engine: Any
     compute_dtype: torch.dtype | None
 
     def names(self, target: str) -> list[str]:
@@ -53,6 +55,8 @@ class Model:
         """The names that `selection` takes. Patterns do not apply to a model's inputs."""
         if selection.target == "input":
             return [self.name]
+        if selection.kind in zero.HIDDEN_KINDS and zero.hides_gradients(self.engine):
+            return []
         # A reference check is cheap to read however many modules it covers.
         by_default = selection.target == "module" and not selection.include
         by_default = by_default and selection.probe != "reference"
@@ -199,6 +203,9 @@ def survey(key: str, outer: nn.Module, stage: Any, declared: Declared, launch: L
     parameters, buffers, aliases = _weights(walked, fsdp)
 
     ddp = next((m for name, m in walked if isinstance(m, DistributedDataParallel)), None)
+    engine = next((module for _, module in walked if zero.is_engine(module)), None)
+    if engine is not None and declared.dp is None and engine.dp_world_size == launch.world_size:
+        declared = replace(declared, dp=tuple(range(launch.world_size)))
     held = [weight.held() for weight in parameters]
     topology = find_topology(held, list(fsdp.values()), ddp, stage, declared, launch)
     wrappers = [module for _, module in walked if isinstance(module, DistributedDataParallel)]
@@ -246,6 +253,7 @@ def survey(key: str, outer: nn.Module, stage: Any, declared: Declared, launch: L
         topology=topology,
         ddp=ddp,
         stage=stage,
+        engine=engine,
         compute_dtype=lowest(
             *(tensor.dtype for tensor in held), *(part.compute_dtype() for part in fsdp.values())
         ),

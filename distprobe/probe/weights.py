@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from distprobe.format.errors import ConfigError
-from distprobe.probe import torch_private
+from distprobe.probe import torch_private, zero
 from distprobe.probe.layouts import Layout, chunk, dtensor_layout, is_dtensor, plain
 from distprobe.probe.topology import Declared, Topology
 from distprobe.probe.torch_private import Fsdp1Parameter, Fsdp2Parameter
@@ -50,6 +50,8 @@ class Weight:
 
     def value(self) -> Placed | None:
         tensor = self.fsdp.value() if isinstance(self.fsdp, Fsdp1Parameter) else self.held()
+        if zero.is_partitioned(tensor):
+            tensor = zero.partition(tensor)
         return None if tensor is None or nn.parameter.is_lazy(tensor) else self.place(tensor)
 
     def gradient(self) -> Placed | None:
@@ -86,7 +88,7 @@ class Weight:
         topology = self.topology
         if is_dtensor(gradient):
             layout = dtensor_layout(gradient, topology.local)
-        elif self.fsdp is None and self.layout.region is not None:
+        elif self.fsdp is None and topology.tp_size > 1 and self.layout.region is not None:
             layout = replace(self.layout, n_replicas=1)
         else:
             layout = topology.local.whole(topology.tp_size)
@@ -139,6 +141,8 @@ def parameter_layout(
     if isinstance(weight.fsdp, Fsdp1Parameter):
         return _flat_layout(weight.fsdp, topology) if topology.tp_size == 1 else topology.local
     held = weight.held()
+    if zero.is_partitioned(held):
+        return zero.partition_layout(held, topology.local)
     # Megatron marks experts, which differ between data-parallel ranks, with allreduce=False.
     synced = synced and getattr(held, "allreduce", True)
     if topology.size is None or not (synced or topology.size == topology.tp_size):
