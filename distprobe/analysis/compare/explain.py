@@ -106,7 +106,7 @@ def step_remarks(
     if agreed and judged.gradual:
         yield "gradual", _GRADUAL
     if agreed and judged.first is not None:
-        data = rows.is_input & (judged.status == POOLED) & ~rows.resized
+        data = rows.is_input & (judged.status == POOLED)
         for index in np.flatnonzero(data & (abs(rows.rms_a - rows.rms_b) > 1e-5 * rows.rms))[:1]:
             if rows.whole_numbers[index] or rows.roundoff[index] <= FLOAT32_ROUNDOFF:
                 yield "data", f"the batches of step {step} differ too, by their pooled statistics"
