@@ -78,12 +78,12 @@ class Activations(Collector):
 
     def plan(self) -> None:
         session = self.session
-        self._chosen = {kind: session.planned_names(kind) for kind in KINDS}
+        self._chosen = {kind: session.catalog.names(kind) for kind in KINDS}
         chosen = self._chosen["activation"] | self._chosen["activation_grad"]
         gradients = bool(self._chosen["activation_grad"])
         guarded = partial(session.faults.guarded, "capture activations")
         hooks: dict[Any, Callable[[], ModuleHook]] = {}
-        for index, model in enumerate(session.models):
+        for index, model in enumerate(session.catalog.models):
             for name in _with_twins(model, set(chosen & model.modules.keys())):
                 module = model.modules[name]
                 listener = guarded(partial(self._ran, index, name, module_type(module)))
@@ -102,7 +102,7 @@ class Activations(Collector):
         self._planned_output.pop(name, None)
         if self.session.kinds & KINDS and len(tensors := found()) == 1:
             if is_dtensor(tensor := tensors[0][1]):
-                layout = batch_layout(tensor, self.session.models[index])
+                layout = batch_layout(tensor, self.session.catalog.models[index])
                 self._planned_output[name] = (layout, plain(tensor).shape)
 
     def _layout(self, model: Model, name: str, tensor: Tensor) -> Layout:
@@ -133,7 +133,7 @@ class Activations(Collector):
         if not wanted:
             return
         self._fired.add(name)
-        model = session.models[index]
+        model = session.catalog.models[index]
         if call.gradients:
             for slot, gradient in found() if "activation_grad" in wanted else ():
                 self._on_gradient(
@@ -157,7 +157,7 @@ class Activations(Collector):
     def _record_gradient(self, item: Item, index: int, gradient: Tensor) -> None:
         session = self.session
         if is_dtensor(gradient):
-            item = item._replace(layout=batch_layout(gradient, session.models[index]))
+            item = item._replace(layout=batch_layout(gradient, session.catalog.models[index]))
         item = item._replace(tensor=plain(gradient), scale=session.loss_scale)
         session.record("activation_grad", [item])
 

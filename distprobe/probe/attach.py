@@ -48,9 +48,9 @@ class Probe:
         atexit.register(self._close_at_exit)
         try:
             for optimizer in optimizers:
-                self._session().optimizers.add(optimizer)
+                self._session().catalog.optimizers.add(optimizer)
             if models is not None:
-                self._session().add_models(models)
+                self._session().catalog.add_models(models)
         except BaseException:
             self._close("failed", quiet=True)
             raise
@@ -92,8 +92,10 @@ class Probe:
         if not session.clock.ended:
             names = names if step is session.current_step() else set()
             self._logged_early = (session.current_step(), names | {name})
-        session.glance()
-        layout = batch_layout(value, session.models[0]) if session.models else Layout()
+        session.catalog.glance()
+        layout = (
+            batch_layout(value, session.catalog.models[0]) if session.catalog.models else Layout()
+        )
         if is_dtensor(value) and layout.layout == "partial" and value.dim() == 0:
             session.faults.warn(
                 f"partial {name}",
@@ -109,9 +111,9 @@ class Probe:
 
     def _checkpoint(self, path: str | os.PathLike[str]) -> None:
         session = self._session()
-        session.glance()
+        session.catalog.glance()
         label = self._folder.label(Path(path).expanduser())
-        for model in session.models:
+        for model in session.catalog.models:
             session.record("saved_param", saved_items(model, label))
         session.output.writer.flush_soon()
 
@@ -235,5 +237,5 @@ def attach_to_trainer(
     probe = attach(model, optimizer, **keys)
     session = probe._session()
     session.logs_losses = True
-    session.replan()
+    session.catalog.replan()
     return probe, TrainerLink(session, probe.checkpoint)

@@ -119,7 +119,7 @@ class Discovery:
     def _take_on(self, session: Session, called: nn.Module | None) -> None:
         around = look_around(trainer_classes())
         for optimizer in self._optimizers:
-            session.optimizers.add(innermost(optimizer))
+            session.catalog.optimizers.add(innermost(optimizer))
         roots = around.roots()
         held = {key for optimizer in self._optimizers for key in held_by(optimizer)}
         trained = _distinct(
@@ -143,7 +143,7 @@ class Discovery:
                 alone = trained in ([root], []) and "" not in self._keys
                 key = "" if alone else self._key(root, around)
                 self._keys.add(key)
-                session.add_models({key: root}, around)
+                session.catalog.add_models({key: root}, around)
                 link = TrainerLink(session, self._checkpoint)
                 self._followed += filter(None, (follow(t, root, link) for t in around.others))
         self._known.update(() if called is None else called.modules())
@@ -162,22 +162,24 @@ class Discovery:
     def _check_patterns(self, session: Session, around: Surroundings, alone: bool) -> None:
         """Check the selection against the models to come as well, before the first step."""
         settings, launch = session.settings, session.output.launch
-        models = list(session.models)
-        if settings.list_names or not all(match_patterns(session.selections, models).values()):
+        models = list(session.catalog.models)
+        if settings.list_names or not all(
+            match_patterns(session.catalog.selections, models).values()
+        ):
             for root in around.roots():
                 trained = root in self._awaited
                 if root not in self._adopted and (trained or not settings.list_names):
                     key = "" if trained and alone else self._key(root, around)
                     outer, stage = around.outermost(root), around.stage_of(root)
                     models.append(survey(key, outer, stage, settings.declared, launch))
-            if session.models[0].topology.whole_model:
+            if session.catalog.models[0].topology.whole_model:
                 try:
-                    require_matches(session.selections, models)
+                    require_matches(session.catalog.selections, models)
                 except ConfigError:
                     self._stop_watching()
                     raise
         if settings.list_names:
-            list_names(session.selections, models, launch.rank)
+            list_names(session.catalog.selections, models, launch.rank)
 
 
 def _distinct(roots: list[nn.Module], called: nn.Module | None) -> list[nn.Module]:

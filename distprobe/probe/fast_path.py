@@ -24,7 +24,7 @@ class FastPath(Collector):
         self._restore: dict[nn.Module, Callable[[], None]] = {}
 
     def plan(self) -> None:
-        roots = [model.root for model in self.session.models]
+        roots = [model.root for model in self.session.catalog.models]
         layers = [
             m for r in roots for m in r.modules() if isinstance(m, nn.TransformerEncoderLayer)
         ]

@@ -68,25 +68,25 @@ class Gradients(Collector):
         self._disarm()
         self._unwrap_stages()
         self._order_known = False
-        if any(zero.hides_gradients(model.engine) for model in session.models):
-            if zero.HIDDEN_KINDS & session.planned.keys():
+        if any(zero.hides_gradients(model.engine) for model in session.catalog.models):
+            if zero.HIDDEN_KINDS & session.catalog.planned.keys():
                 session.faults.warn(
                     "zero",
                     "DeepSpeed's ZeRO keeps reduced gradients and optimizer state to itself, so "
                     "grads, unclipped_grads and optimizer write no rows; local_grads, "
                     "activation_grads and updates do",
                 )
-        chosen = {weight for kind in KINDS for weight in session.planned_weights(kind)}
-        self._models = {w: m for m in session.models for w in m.parameters if w in chosen}
-        self._local = frozenset(session.planned_weights("local_grad"))
+        chosen = {weight for kind in KINDS for weight in session.catalog.weights(kind)}
+        self._models = {w: m for m in session.catalog.models for w in m.parameters if w in chosen}
+        self._local = frozenset(session.catalog.weights("local_grad"))
         hooks: dict[Any, Callable[[], ModuleHook]] = {}
         guarded = partial(session.faults.guarded, "capture gradients")
-        for index, model in enumerate(session.models if chosen else ()):
+        for index, model in enumerate(session.catalog.models if chosen else ()):
             for position, (unit, _) in enumerate(model.units):
                 listener = guarded(partial(self._unit_ran, index, position))
                 key = (unit, index, position)
                 hooks[key] = partial(ModuleHook, unit, listener, eager_only=True)
-            if session.planned_weights("unclipped_grad"):
+            if session.catalog.weights("unclipped_grad"):
                 listener = guarded(self._root_ran)
                 hooks[model.root] = partial(
                     ModuleHook, model.root, listener, outputs, eager_only=True
@@ -133,7 +133,7 @@ class Gradients(Collector):
 
     def _unit_ran(self, index: int, position: int, call: Call, found: Any) -> None:
         if self._armed:
-            for weight in self.session.models[index].units[position][1]:
+            for weight in self.session.catalog.models[index].units[position][1]:
                 if weight in self._models:
                     self._tap(weight)
 
@@ -166,7 +166,7 @@ class Gradients(Collector):
 
     def _backward_ended(self) -> None:
         self._queued = False
-        for model in self.session.models:
+        for model in self.session.catalog.models:
             ddp_waits = model.ddp is not None and not model.ddp.require_backward_grad_sync
             fsdp_waits = any(w.fsdp and not w.fsdp.reduces() for _, u in model.units for w in u[:1])
             if ddp_waits or fsdp_waits or hasattr(model.stage, _STAGE_METHODS[0]):
@@ -176,7 +176,9 @@ class Gradients(Collector):
     def _hold_unclipped(self) -> None:
         """Measure now. Only the optimizer's step will show that this backward was the last."""
         session = self.session
-        for update in session.coming_updates() if "unclipped_grad" in session.kinds else ():
+        for update in (
+            session.catalog.updates(session.loss_scale) if "unclipped_grad" in session.kinds else ()
+        ):
             if id(update.optimizer) not in self._updated:
                 items = self._items(update, "unclipped_grad", session.loss_scale)
                 self._unclipped[id(update.optimizer)] = session.hold("unclipped_grad", items)

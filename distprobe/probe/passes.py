@@ -75,14 +75,14 @@ class Passes(Collector):
     def plan(self) -> None:
         session = self.session
         hooks: dict[Any, Callable[[], ModuleHook]] = {}
-        inputs = arguments if "input" in session.planned else nothing
-        loss = _loss if session.logs_losses and session.planned else nothing
+        inputs = arguments if "input" in session.catalog.planned else nothing
+        loss = _loss if session.logs_losses and session.catalog.planned else nothing
         guarded = partial(session.faults.guarded, "follow a forward pass")
         # Backward and the optimizer show where a step is too, so compiled code is left alone
         # unless something in it is to be read.
-        targets = {selection.target for selection in session.planned.values()}
+        targets = {selection.target for selection in session.catalog.planned.values()}
         untraced = loss is nothing and targets <= {"parameter"}
-        for index, model in enumerate(session.models):
+        for index, model in enumerate(session.catalog.models):
             root = model.root
             enter, leave = guarded(partial(self._enter, index)), guarded(partial(self._exit, index))
             hook = partial(ModuleHook, root, eager_only=untraced)
@@ -113,29 +113,34 @@ class Passes(Collector):
 
     def _is_training(self, index: int, call: Call) -> bool:
         session = self.session
-        root = session.models[index].root
+        root = session.catalog.models[index].root
         checkpointed = root.training and not call.compiled and torch_private.in_autograd_function()
-        if session.trained and index not in session.trained:
+        if session.catalog.trained and index not in session.catalog.trained:
             # A frozen model is evaluating when the trained ones are, if they ever leave eval mode.
-            known = session.trained & self._seen_training
-            if any(session.models[n].root.training for n in session.trained):
+            known = session.catalog.trained & self._seen_training
+            if any(session.catalog.models[n].root.training for n in session.catalog.trained):
                 return True
-            return not known and bool(call.grad_enabled or session.trained & self._seen_with_grad)
+            return not known and bool(
+                call.grad_enabled or session.catalog.trained & self._seen_with_grad
+            )
         if call.grad_enabled or checkpointed:
             if not session.clock.has_ended:
-                session.resurvey()
-                if session.models[index].stage is not None and torch_private.in_shape_inference():
+                session.catalog.resurvey()
+                if (
+                    session.catalog.models[index].stage is not None
+                    and torch_private.in_shape_inference()
+                ):
                     return False
             if root.training:
                 self._seen_training.add(index)
-            elif index in self._seen_training and index in session.trained:
+            elif index in self._seen_training and index in session.catalog.trained:
                 self._doubted.add(index)
                 return False
             self._seen_with_grad.add(index)
             self._passed.add(index)
             return True
-        return not session.trained and (
-            bool(session.optimizers) or index not in self._seen_with_grad
+        return not session.catalog.trained and (
+            bool(session.catalog.optimizers) or index not in self._seen_with_grad
         )
 
     def step_finished(self) -> None:
@@ -158,11 +163,11 @@ class Passes(Collector):
         session.watch.forward_began()
         training = self._running[index] = self.in_step(index, call)
         if training and "input" in session.kinds and not self.trainer_gives_inputs:
-            self.record_inputs(argument_names(session.models[index].root, found()), index)
+            self.record_inputs(argument_names(session.catalog.models[index].root, found()), index)
 
     def record_inputs(self, found: Found, index: int = 0) -> None:
         session = self.session
-        model = session.models[index]
+        model = session.catalog.models[index]
         kind = module_type(model.root)
         items = [
             Item(model.name, plain(tensor), batch_layout(tensor, model), slot, kind)
@@ -182,14 +187,14 @@ class Passes(Collector):
         session = self.session
         if not torch_private.in_backward() and self._running.pop(index, False) and session.kinds:
             for _, loss in readable(found()) if session.logs_losses else ():
-                if index in session.trained:
-                    self.log_loss(loss, index if len(session.trained) > 1 else None)
+                if index in session.catalog.trained:
+                    self.log_loss(loss, index if len(session.catalog.trained) > 1 else None)
 
     def log_loss(self, loss: Tensor, index: int | None = None) -> None:
         """Log a loss that the job did not ask for, so on captured steps only."""
         session = self.session
         if session.kinds:
-            model = session.models[index or 0]
+            model = session.catalog.models[index or 0]
             name = "loss" if index is None else f"{model.name}.loss"
             session.record("logged", [Item(name, plain(loss), model.topology.local)])
 

@@ -46,7 +46,7 @@ class StopOnNan(Collector):
         counts = columns["n_nan"].to_numpy() + columns["n_inf"].to_numpy()
         if not counts.any():
             return
-        for model in session.models if session.settings.flight.steps else ():
+        for model in session.catalog.models if session.settings.flight.steps else ():
             values = [(weight, weight.value()) for weight in model.parameters]
             items = [Item(w.name, *value, "", w.module_type) for w, value in values if value]
             session.output.recorder.keep(session.current_step(), "param", items)

@@ -43,7 +43,7 @@ class Scopes(Collector):
     @contextmanager
     def open(self, module: nn.Module, name: str, tensors: bool) -> Iterator[None]:
         session = self.session
-        taken = (session.planned_names(kind) for kind in ("input", "activation", "activation_grad"))
+        taken = (session.catalog.names(kind) for kind in ("input", "activation", "activation_grad"))
         # Under a probe's own name, the merge would count the tensor twice.
         label = f"{name}@scope" if any(name in names for names in taken) else name
         scope = _Scope(module, label, ("tensors",) if tensors else ())
@@ -68,7 +68,7 @@ class Scopes(Collector):
         session = self.session
         scope.calls += 1
         recomputed = torch_private.in_backward()
-        if not (session.models and (recomputed or session.begin()) and session.selected):
+        if not (session.catalog.models and (recomputed or session.begin()) and session.selected):
             return
         tensors = readable(argument_names(scope.module, found()) if kind == "input" else found())
         if not recomputed:
@@ -81,7 +81,7 @@ class Scopes(Collector):
                 self._handles += on_gradient(tensor, callback, alone=len(tensors) == 1)
 
     def _item(self, scope: _Scope, slot: str, tensor: Tensor) -> Item:
-        layout = batch_layout(tensor, self.session.models[0])
+        layout = batch_layout(tensor, self.session.catalog.models[0])
         return Item(scope.name, plain(tensor), layout, slot, module_type(scope.module))
 
     def _gradient(self, scope: _Scope, kind: str, slot: str, gradient: Tensor) -> None:

@@ -31,7 +31,7 @@ class Steering:
         self._session = session
         self._number = 0
         # The selection that the requests so far lead to, and that of the one awaiting a decision.
-        self._latest = (session.selections, dict(session.settings.shared))
+        self._latest = (session.catalog.selections, dict(session.settings.shared))
         self._proposed: tuple[tuple[Selection, ...], dict[str, Any]] | None = None
         self._answer: dict[str, Any] | None = None
         self._progress: deque[tuple[float, int]] = deque(maxlen=30)
@@ -44,7 +44,7 @@ class Steering:
         if step is not None:
             self._progress.append((time.monotonic(), step.number))
         files = steering_files(output.folder, output.record.attempt, self._number)
-        if self._answer is None and files.request.exists() and self._session.models:
+        if self._answer is None and files.request.exists() and self._session.catalog.models:
             self._answer = {**self._judge(files), **self._pace()}
             write_json(files.answer(output.record.rank), self._answer)
         if self._answer is not None and files.decision.exists():
@@ -64,12 +64,12 @@ class Steering:
         try:
             selections, shared = steered(*self._latest, read_json(files.request)["changes"])
             check_ranks(selections, session.output.launch.world_size)
-            if all(model.topology.whole_model for model in session.models):
-                require_matches(selections, session.models)
+            if all(model.topology.whole_model for model in session.catalog.models):
+                require_matches(selections, session.catalog.models)
         except (DistprobeError, AttributeError, LookupError, TypeError, ValueError) as error:
             return {"refusal": str(error)}
         self._proposed = (selections, shared)
-        return {"refusal": None, "patterns": match_patterns(selections, session.models)}
+        return {"refusal": None, "patterns": match_patterns(selections, session.catalog.models)}
 
     def _pace(self) -> dict[str, Any]:
         """The current step, and the fastest that steps have gone of late."""

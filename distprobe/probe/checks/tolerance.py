@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from distprobe.probe.checks.float64 import Float64, Trace, Unchecked
 from distprobe.probe.recorder import quietly
-from distprobe.probe.reference_float64 import Float64, Trace, Unchecked
 
 # An element may be off by this many standard deviations of the noisy runs.
 SIGMAS = 8

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from distprobe import reference
 from distprobe.probe import torch_private
+from distprobe.probe.checks.float64 import FOREIGN, Float64, Unchecked
 from distprobe.probe.nested import tensors_in
-from distprobe.probe.reference_float64 import FOREIGN, Float64, Unchecked
 
 # After one of these, autograd's derivative of a Function's forward is not its true gradient.
 _OPAQUE = re.compile(

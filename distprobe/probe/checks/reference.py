@@ -13,18 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from distprobe.probe import torch_private
+from distprobe.probe.checks.call import Recording, Script, output_slots, random_state
+from distprobe.probe.checks.copies import COMPILED, is_ordinary
+from distprobe.probe.checks.float64 import Unchecked
+from distprobe.probe.checks.graph import Flow
+from distprobe.probe.checks.hooks import Edge, autocast_dtype
+from distprobe.probe.checks.optimizer import PendingStep, prepare_step, stepping
+from distprobe.probe.checks.tolerance import Verdict, judge, rerunning
 from distprobe.probe.collector import Collector, Update
 from distprobe.probe.hooks import Call
 from distprobe.probe.layouts import Layout, is_dtensor
 from distprobe.probe.optimizers import held_by
 from distprobe.probe.recorder import quietly
-from distprobe.probe.reference_call import Recording, Script, output_slots, random_state
-from distprobe.probe.reference_copies import COMPILED, is_ordinary
-from distprobe.probe.reference_float64 import Unchecked
-from distprobe.probe.reference_graph import Flow
-from distprobe.probe.reference_hooks import Edge, autocast_dtype
-from distprobe.probe.reference_optimizer import PendingStep, prepare_step, stepping
-from distprobe.probe.reference_tolerance import Verdict, judge, rerunning
 from distprobe.probe.rows import Item
 from distprobe.probe.survey import Model, module_type, unwrap
 
@@ -92,9 +92,9 @@ class Reference(Collector):
     # Hooks
 
     def plan(self) -> None:
-        chosen = self.session.planned_names(KIND)
+        chosen = self.session.catalog.names(KIND)
         self._wanted, self._subjects, self._compiled = {}, {}, set()
-        for index, model in enumerate(self.session.models if chosen else ()):
+        for index, model in enumerate(self.session.catalog.models if chosen else ()):
             compiled = _compiled(model)
             selected = [module for name, module in model.modules.items() if name in chosen]
             below = {inner for module in set(selected) - compiled for inner in module.modules()}
@@ -240,7 +240,7 @@ class Reference(Collector):
     def before_update(self, update: Update) -> None:
         if KIND not in self.session.kinds or update.optimizer is None:
             return
-        selection, optimizer = self.session.planned[KIND], stepping(update.optimizer)
+        selection, optimizer = self.session.catalog.planned[KIND], stepping(update.optimizer)
         held, steps = held_by(optimizer), self._steps.setdefault(update, [])
         for weight, group in update.groups.items():
             if id(weight.held()) in held and selection.takes(weight.name):
@@ -274,7 +274,9 @@ class Reference(Collector):
                 like=torch.empty_like(verdict.reference, dtype=verdict.dtype, device="meta"),
                 extra={"error_ratio": ratio, "worst_index": index},
             )
-            self.session.record("reference_error", [error], self.session.planned[KIND].copies)
+            self.session.record(
+                "reference_error", [error], self.session.catalog.planned[KIND].copies
+            )
 
     def _skip(self, name: str, reason: str) -> None:
         record = self.session.output.record
@@ -290,7 +292,7 @@ class Reference(Collector):
             for name in sorted(self._compiled):
                 self._skip(name, COMPILED)
             if torch_private.has_compiled():
-                for name in sorted(self.session.planned_names(KIND) - self._fired):
+                for name in sorted(self.session.catalog.names(KIND) - self._fired):
                     if name.rpartition(".")[0] not in self._fired:
                         self._skip(name, "it ran in compiled code, or not at all")
         while self._unreported:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from distprobe.probe import torch_private
+from distprobe.probe.checks.float64 import Unchecked, widest
 from distprobe.probe.layouts import is_dtensor
-from distprobe.probe.reference_float64 import Unchecked, widest
 
 SHARDED = "it is sharded by tensor parallelism"
 COMPILED = "it is compiled"

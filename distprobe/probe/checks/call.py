@@ -17,15 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from distprobe.probe import torch_private
+from distprobe.probe.checks.copies import SHARDED, Copier, Source, is_ordinary
+from distprobe.probe.checks.float64 import OTHER_PATH, RANDOM, Float64, Trace, Unchecked
+from distprobe.probe.checks.graph import Flow, Outlet, Tap, edge_of, outlets_of
+from distprobe.probe.checks.plain import Plain
+from distprobe.probe.checks.tolerance import Verdict, judge
 from distprobe.probe.hooks import arguments
 from distprobe.probe.layouts import is_dtensor
 from distprobe.probe.nested import tensors_in
 from distprobe.probe.passes import argument_names
-from distprobe.probe.reference_copies import SHARDED, Copier, Source, is_ordinary
-from distprobe.probe.reference_float64 import OTHER_PATH, RANDOM, Float64, Trace, Unchecked
-from distprobe.probe.reference_graph import Flow, Outlet, Tap, edge_of, outlets_of
-from distprobe.probe.reference_plain import Plain
-from distprobe.probe.reference_tolerance import Verdict, judge
 from distprobe.reference.registry import registered_for
 
 

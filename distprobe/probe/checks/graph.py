@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from distprobe.probe import torch_private
+from distprobe.probe.checks.copies import Source
+from distprobe.probe.checks.float64 import widest
 from distprobe.probe.layouts import plain
 from distprobe.probe.recorder import quietly
-from distprobe.probe.reference_copies import Source
-from distprobe.probe.reference_float64 import widest
 
 # A node's number in the tap, and which of the node's results.
 Port = tuple[int, int]

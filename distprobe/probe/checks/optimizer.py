@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from distprobe import reference
+from distprobe.probe.checks.float64 import Float64, Trace, Unchecked
+from distprobe.probe.checks.tolerance import Verdict, judge
 from distprobe.probe.optimizers import is_zero
-from distprobe.probe.reference_float64 import Float64, Trace, Unchecked
-from distprobe.probe.reference_tolerance import Verdict, judge
 from distprobe.probe.weights import Weight
 
 _ELEMENTWISE = (
