@@ -5,7 +5,8 @@ WITH grads AS (
         -- The share of its non-zero values that lie under 2^-14 once they are scaled.
         CASE WHEN hist_exp IS NULL THEN (abs_mean * numel / n * scale < 2 ** -14)::DOUBLE
             ELSE coalesce(list_sum([
-                c FOR c, i IN hist_count IF 2 ** (hist_exp[i] + 1) * scale <= 2 ** -14
+                c FOR c, i IN hist_count
+                IF 2 ** (hist_exp[i] + 1) * coalesce(l.loss_scale, 1) <= 2 ** -14
             ]), 0) / n
         END AS subnormal,
         subnormal > $share * if(scale > 1, 1, 0.5) AS sunk
