@@ -9,12 +9,12 @@ Each tool trains the same model in a process of its own, and they take turns, a 
 
 import argparse
 import json
+import math
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -25,10 +25,10 @@ from bench_tools import TOOLS, interpreter
 # The most that distprobe may add to the GPT's step, and the most of each peer's time it may take.
 OVERHEAD_TARGETS = {"default": 0.03, "idle": 0.003}
 PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
-ROUNDS = {"gpt": 12, "small": 50}
+ROUNDS = {"gpt": 6, "small": 40}
 WARM_UP = 2
-# Seconds for a background writer to deal with the warm-up, and import what it needs.
-SETTLE = 2.0
+# Seconds in which distprobe's writer closes two files.
+STRETCH = 18.0
 MEMORY_STEPS = 10_000
 
 
@@ -93,6 +93,23 @@ class Cost(NamedTuple):
         return self.hooks + self.background
 
 
+def writers_seconds(team: list[Trainer], turns: dict[str, list[dict]]) -> dict[str, float]:
+    """The time a step of each tool's own threads.
+
+    Part of their work goes by the clock, so it is measured while the job runs without a pause.
+    """
+    begun = {}
+    for trainer in team:
+        if before := trainer.train(0)["background"]:
+            pace = statistics.mean(turn["wall"] for turn in turns[trainer.tool])
+            begun[trainer] = (before, math.ceil(STRETCH / pace))
+            trainer.ask(begun[trainer][1])
+    return {
+        trainer.tool: (trainer.answer()["background"] - before) / steps
+        for trainer, (before, steps) in begun.items()
+    }
+
+
 def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], float, dict]:
     """Each tool's cost, the seconds of a step with none, and the model's sizes."""
     rounds = args.rounds or ROUNDS[args.model]
@@ -101,12 +118,11 @@ def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], f
             trainer.ask(WARM_UP)
         for trainer in team:
             trainer.answer()
-        time.sleep(SETTLE)
-        warm = {trainer.tool: trainer.train(0) for trainer in team}
         turns = {trainer.tool: [] for trainer in team}
         for number in range(rounds):
             for trainer in random.Random(number).sample(team, len(team)):
                 turns[trainer.tool].append(trainer.train(1))
+        background = writers_seconds(team, turns)
         endings = {trainer.tool: trainer.finish() for trainer in team}
 
     def added(tool: str, key: str) -> list[float]:
@@ -118,11 +134,13 @@ def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], f
             statistics.mean(added(tool, "wall")),
             statistics.stdev(added(tool, "wall")) / rounds**0.5,
             statistics.mean(added(tool, "hooks")),
-            max(endings[tool]["background"] - warm[tool]["background"], 0) / rounds,
+            background.get(tool, 0.0),
         )
         for tool in tools
     }
-    step, sizes = statistics.mean(turn["wall"] for turn in turns["none"]), endings["none"]
+    # CPU time against CPU time, so that a busy machine cannot flatter a tool.
+    clock = "cpu" if args.device == "cpu" else "wall"
+    step, sizes = statistics.mean(turn[clock] for turn in turns["none"]), endings["none"]
     print(
         f"{args.model}: {sizes['tensors']:,} parameters of {sizes['elements']:,} elements, "
         f"{step * 1e3:.0f} ms a step on {args.device}, {rounds} rounds\n"

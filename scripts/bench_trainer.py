@@ -142,7 +142,7 @@ def main(tool: str, model_name: str, device: str) -> None:
         running.after_update()
 
     for line in sys.stdin:
-        began, hooks = time.perf_counter(), WATCH.seconds
+        began, cpu, hooks = time.perf_counter(), time.thread_time(), WATCH.seconds
         for _ in range(int(line)):
             loss().backward()
             WATCH.timed(update)()
@@ -150,16 +150,14 @@ def main(tool: str, model_name: str, device: str) -> None:
         wait()
         turn = {
             "wall": time.perf_counter() - began,
+            "cpu": time.thread_time() - cpu,
             "hooks": WATCH.seconds - hooks,
             "background": background_seconds(),
             "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         }
         print(json.dumps(turn), file=answers)
-    # A writer still owes the last steps' work, and its clock goes when it does.
-    others = time.process_time() - time.thread_time() - background_seconds()
     running.stop()
     ending = {
-        "background": time.process_time() - time.thread_time() - others,
         "recorded": running.recorded(),
         "tensors": len(list(model.parameters())),
         "elements": sum(weight.numel() for weight in model.parameters()),

@@ -53,7 +53,7 @@ def _watching_step(step: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _patch_scalers(kind: type = GradScaler) -> None:
+def _patch_scalers(kind: type[GradScaler] = GradScaler) -> None:
     # GradScaler has no hooks, and on overflow it never calls the optimizer.
     for name, wrap in (("scale", _watching_scale), ("step", _watching_step)):
         if name in vars(kind) and (kind, name) not in _originals:

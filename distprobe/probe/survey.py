@@ -192,9 +192,8 @@ def survey(key: str, outer: nn.Module, stage: Any, declared: Declared, launch: L
     fsdp: dict[tuple[int, str], Any] = {}
     gathered: dict[nn.Module, set[int]] = {}
     for _, module in walked:
-        for part in (
-            *torch_private.fsdp1_parameters(module),
-            *torch_private.fsdp2_parameters(module),
+        for part in torch_private.fsdp1_parameters(module) or torch_private.fsdp2_parameters(
+            module
         ):
             for owner, attribute in part.places():
                 standing = fsdp.setdefault((id(owner), attribute), part)

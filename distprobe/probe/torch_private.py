@@ -218,7 +218,7 @@ def local_tensor(dtensor: Any) -> Tensor:
 def awaited(tensor: Tensor) -> Tensor:
     """The plain result of a functional collective, which the job has issued already."""
     pending = loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    return tensor.trigger_wait() if isinstance(tensor, pending) else tensor  # type: ignore[attr-defined]
+    return tensor.trigger_wait() if isinstance(tensor, pending) else tensor
 
 
 def split_factor(placement: Any) -> int:
@@ -283,7 +283,7 @@ def fsdp2_parameters(module: nn.Module) -> list[Fsdp2Parameter]:
     """The parameters that `fully_shard(module)` took."""
     if not isinstance(module, loaded("torch.distributed.fsdp", "FSDPModule")):
         return []
-    state = module._get_fsdp_state()  # type: ignore[operator]
+    state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
     if groups is None:
         groups = [state._fsdp_param_group]

@@ -107,6 +107,8 @@ class Trainer:
         if layout != "tp":
             for unit in (*getattr(module, "blocks", ()), module):
                 fully_shard(unit, mesh=mesh if layout == "hsdp" else mesh["outer"])
+                # In torch 2.8, gloo sums when it is asked to average.
+                unit.set_force_sum_reduction_for_comms(True)
         return module
 
     def batch(self, step, micro):
