@@ -25,7 +25,7 @@ from bench_tools import TOOLS, interpreter
 # The most that distprobe may add to the GPT's step, and the most of each peer's time it may take.
 OVERHEAD_TARGETS = {"default": 0.03, "idle": 0.003}
 PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
-ROUNDS = {"gpt": 6, "small": 40}
+ROUNDS = {"gpt": 10, "small": 40}
 WARM_UP = 2
 # Seconds in which distprobe's writer closes two files.
 STRETCH = 18.0
@@ -123,6 +123,8 @@ def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], f
             for trainer in random.Random(number).sample(team, len(team)):
                 turns[trainer.tool].append(trainer.train(1))
         background = writers_seconds(team, turns)
+        for trainer in team:
+            trainer.process.stdin.close()
         endings = {trainer.tool: trainer.finish() for trainer in team}
 
     def added(tool: str, key: str) -> list[float]:

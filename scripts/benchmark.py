@@ -31,8 +31,8 @@ def parts(device: str, cache: str | None) -> dict[str, list[list[str]]]:
         "memory": [["bench_job.py", "memory", *on_device]],
         "peers": [["bench_job.py", "peers", *model, *kept] for model in models],
         "merge": [
-            ["bench_merge.py", "--ranks", "102"],
-            ["bench_merge.py", "--split", "--also", "diagnose", "compare"],
+            ["bench_merge.py", "--also", "diagnose", "compare"],
+            ["bench_merge.py", "--ranks", "102", "--split"],
         ],
         "checkpoint": [["bench_manifest.py"]],
         "report": [["bench_report.py"]],
