@@ -197,6 +197,8 @@ DISKS = {"full": _fill, "read-only": _protect, "vanished": shutil.rmtree, "stall
 
 def _job_on_bad_disk(pipe: Connection, run_dir: Path, case: str | None) -> None:
     recorder.MAX_OPEN_ROWS, writer._TICK = 100, 0.1
+    # No row reaches the disk before the fault, however slowly the job starts.
+    writer.FIRST_INTERVAL = writer.LAST_INTERVAL = 3600.0
     if case == "stalled":
         writer.CLOSE_TIMEOUT = 0.5
     model, optimizer, step = training()

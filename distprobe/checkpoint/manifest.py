@@ -5,15 +5,14 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from platform import python_version
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from distprobe.checkpoint.listing import SKIPPED_FOLDERS
 from distprobe.checkpoint.problems import Problem
 from distprobe.format.errors import InputError
+from distprobe.format.libraries import library_versions
 from distprobe.format.text import open_text, read_json
 from distprobe.format.version import check_version
 
@@ -85,14 +84,7 @@ class CheckpointRecord:
     problems: tuple[Problem, ...] = ()
 
 
-def library_versions() -> dict[str, str]:
-    found = {"python": python_version()}
-    for library in ("distprobe", "torch", "numpy", "numba", "safetensors", "transformers"):
-        try:
-            found[library] = version(library)
-        except PackageNotFoundError:
-            continue
-    return found
+LIBRARIES = ("torch", "numpy", "numba", "safetensors", "transformers")
 
 
 def _dump(value: Any, depth: int = 0) -> str:
@@ -109,7 +101,10 @@ def _dump(value: Any, depth: int = 0) -> str:
 
 def manifest_json(checkpoints: Sequence[CheckpointRecord]) -> str:
     head = {"format": FORMAT, "format_version": MANIFEST_VERSION}
-    record = {"hashing": _HASHING, "versions": library_versions()}
+    record = {
+        "hashing": _HASHING,
+        "versions": library_versions(*LIBRARIES),
+    }
     return _dump({**head, **record, "checkpoints": tuple(checkpoints)}) + "\n"
 
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from distprobe.checkpoint.manifest import CheckpointRecord, library_versions
+from distprobe.checkpoint.manifest import LIBRARIES, CheckpointRecord
+from distprobe.format.libraries import library_versions
 
 MARKDOWN_TITLE = "# Checkpoint manifest"
 
@@ -35,7 +36,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
 
 
 def markdown(checkpoints: Sequence[CheckpointRecord]) -> str:
-    versions = ", ".join(f"{name} {number}" for name, number in library_versions().items())
+    versions = ", ".join(
+        f"{name} {number}" for name, number in library_versions(*LIBRARIES).items()
+    )
     lines = [
         MARKDOWN_TITLE,
         "",

@@ -1,19 +1,18 @@
 """One rank's place in a run: its attempt, its record, its writer, and the merge at the end."""
 
 import os
-import platform
 import shlex
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 from datetime import datetime, timezone
-from importlib import metadata
 from pathlib import Path
 
 from distprobe.format.attempts import AttemptRecord, RankRecord, read_ranks
 from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder
+from distprobe.format.libraries import library_versions
 from distprobe.format.ranges import parse_ranges
 from distprobe.probe.copies import Budget
 from distprobe.probe.faults import Faults
@@ -26,14 +25,6 @@ from distprobe.probe.writer import Writer
 
 # torchrun sends SIGKILL 30 s after SIGTERM.
 _TERMINATION_TIMEOUT = 10.0
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in ("distprobe", "torch", "numpy", "numba", "pyarrow"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
 
 
 def _run_command(arguments: list[str], stream: int) -> None:
@@ -58,7 +49,7 @@ class Output:
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             command=sys.argv,
             config=dict(settings.config),
-            versions=_versions(),
+            versions=library_versions("torch", "numpy", "numba", "pyarrow"),
             ranks=str(parse_ranges(ranks, "ranks")),
             flight_recorder=bool(settings.flight.steps),
             slurm=slurm_facts(),

@@ -36,7 +36,7 @@ class Surroundings:
             id(unwrap(child))
             for module in self.modules
             if unwrap(module) is module
-            for child in module.children()
+            for _, child in torch_private.children(module)
         }
         return [
             module
@@ -46,7 +46,11 @@ class Surroundings:
 
 
 def has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+    try:
+        return all(map(torch_private.is_built, module.modules())) and bool([*module.parameters()])
+    except Exception:
+        # The heap also holds modules that are half built, or that only stand in for others.
+        return False
 
 
 def _weight_as_wrapper(wrapper: nn.Module) -> tuple[bool, int]:

@@ -1,7 +1,7 @@
 """Every use of a private torch name. The tests check each against the installed torch."""
 
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 _NO_CONTEXT = nullcontext()
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def loaded(module: str, name: str) -> Any:
@@ -130,8 +131,8 @@ def kwargs_of_call(hook_frame: FrameType) -> dict[str, Any]:
 
 
 def is_built(module: nn.Module) -> bool:
-    """Whether `nn.Module.__init__` has run."""
-    return "_modules" in vars(module)
+    """Whether `nn.Module.__init__` has run, and this is no copy made by the reference probe."""
+    return "_modules" in vars(module) and not isinstance(vars(module).get("_parameters"), UserDict)
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -164,8 +165,8 @@ def has_compiled() -> bool:
 
 
 def is_exporting() -> bool:
-    """The public function of this name is always true while torch 2.8 compiles."""
-    return torch.compiler._is_exporting_flag
+    """The public function is always true while torch 2.8 compiles. Its flag is gone by 2.16."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
@@ -270,7 +271,9 @@ class Fsdp2Parameter:
         return self.state.mesh_info.mesh
 
     def compute_dtype(self) -> torch.dtype | None:
-        return self.unit.mp_policy.param_dtype
+        # Later releases keep a policy for each parameter, earlier ones for each group.
+        holder = self.state if hasattr(self.state, "mp_policy") else self.unit
+        return holder.mp_policy.param_dtype
 
     def divide_factor(self) -> float | None:
         return getattr(self.unit, "gradient_divide_factor", None)
@@ -415,14 +418,18 @@ def gradient_is_wanted(position: int) -> bool:
 
 def intercept_functions(handler: Callable[..., Any]) -> Callable[[], None]:
     """Send each autograd Function to `handler(class, original, args)`. Returns how to undo this."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+    own = vars(torch.autograd.Function)["apply"]
+    # Where `apply` is written in Python, going in below it catches `f = Custom.apply` as well.
+    below = isinstance(own, classmethod)
+    base: Any = torch.autograd.function._SingleLevelFunction if below else torch.autograd.Function
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        original = partial(super(base, function).apply, *args, **kwargs)
+        method = super(base, function).apply if below else own.__get__(None, function)
+        original = partial(method, *args, **kwargs)
         return original() if kwargs else handler(function, original, args)
 
     base.apply = classmethod(apply)
-    return partial(delattr, base, "apply")
+    return partial(delattr, base, "apply") if below else partial(setattr, base, "apply", own)
 
 
 def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

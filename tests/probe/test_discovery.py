@@ -1,6 +1,7 @@
 """`attach()` with no model finds models and optimizers as a script uses them."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -32,6 +33,28 @@ def test_rows_equal_those_of_an_attached_job_from_the_first_call_on(tmp_path):
                 optimizer.step()
             del average
     assert rows(tmp_path / "True") == rows(tmp_path / "False")
+
+
+def test_a_broken_module_that_the_script_never_calls_does_no_harm(tmp_path):
+    class Broken(nn.Linear):
+        def parameters(self, recurse=True):
+            raise RuntimeError("not loaded yet")
+
+    with attach(None, None, tmp_path, "grads"):
+        broken, model = Broken(1, 1), Toy()
+        train(model, torch.optim.Adam(model.parameters()))
+    assert broken.training and len(shards(tmp_path)) == 2 * 16
+
+
+def test_a_model_that_comes_after_a_reference_check_is_not_confused_with_its_copies(tmp_path):
+    gc.disable()
+    try:
+        with attach(None, None, tmp_path, ["reference", "params"]):
+            for model in (Toy(depth=1), Critic(depth=1)):
+                train(model, torch.optim.Adam(model.parameters()), 1)
+    finally:
+        gc.enable()
+    assert shards(tmp_path, kind="param", step=1, name="Critic.head.bias")
 
 
 def test_the_watch_on_every_module_ends_with_the_first_step(tmp_path):
