@@ -1,6 +1,7 @@
 """Finds what a job has built around a model and never passed to us: wrappers, stages, trainers."""
 
 import gc
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import nn
 
 from distprobe.probe import torch_private
 from distprobe.probe.survey import unwrap
+
+# The reference probe's copies of modules, by id. They linger until the garbage collector runs.
+OWN_COPIES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Surroundings:
 
 def has_weights(module: nn.Module) -> bool:
     try:
-        return all(map(torch_private.is_built, module.modules())) and bool([*module.parameters()])
+        return bool(list(module.parameters()))
     except Exception:
         # The heap also holds modules that are half built, or that only stand in for others.
         return False
@@ -64,8 +68,9 @@ def look_around(others: tuple[type, ...] = ()) -> Surroundings:
     found = [
         item for item in gc.get_objects() if issubclass(type(item), (nn.Module, stage, others))
     ]
+    modules = [m for m in found if isinstance(m, nn.Module) and torch_private.is_built(m)]
     return Surroundings(
-        modules=[m for m in found if isinstance(m, nn.Module) and torch_private.is_built(m)],
+        modules=[module for module in modules if id(module) not in OWN_COPIES],
         stages=[s for s in found if isinstance(s, stage) and hasattr(s, "submod")],
         others=[item for item in found if isinstance(item, others)],
     )

@@ -1,7 +1,7 @@
 """Every use of a private torch name. The tests check each against the installed torch."""
 
 import sys
-from collections import OrderedDict, UserDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -131,8 +131,8 @@ def kwargs_of_call(hook_frame: FrameType) -> dict[str, Any]:
 
 
 def is_built(module: nn.Module) -> bool:
-    """Whether `nn.Module.__init__` has run, and this is no copy made by the reference probe."""
-    return "_modules" in vars(module) and not isinstance(vars(module).get("_parameters"), UserDict)
+    """Whether `nn.Module.__init__` has run."""
+    return "_modules" in vars(module)
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -47,7 +47,8 @@ def save_everything(root):
         (root / f"ranks-{layout}").mkdir(exist_ok=True)
         torch.save({"model": state}, root / f"ranks-{layout}" / f"rank{dist.get_rank()}.pt")
     state = build("fsdp").state_dict()
-    writer = dcp.HuggingFaceStorageWriter(str(root / "hf"), save_distributed=True)
+    flag = "save_sharded" if torch.__version__ < "2.9" else "save_distributed"
+    writer = dcp.HuggingFaceStorageWriter(str(root / "hf"), **{flag: True})
     dcp.save(state, storage_writer=writer)
 
 

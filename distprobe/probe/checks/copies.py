@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from distprobe.probe import torch_private
 from distprobe.probe.checks.float64 import Unchecked, widest
 from distprobe.probe.layouts import is_dtensor
+from distprobe.probe.surroundings import OWN_COPIES
 
 SHARDED = "it is sharded by tensor parallelism"
 COMPILED = "it is compiled"
@@ -93,7 +94,9 @@ class Copier:
             if isinstance(value, torch.jit.ScriptModule):
                 raise Unchecked("it holds a TorchScript module")
             self._empty[value] = path
-            return self._keep(value, object.__new__(type(value)))
+            empty = object.__new__(type(value))
+            OWN_COPIES[id(empty)] = empty
+            return self._keep(value, empty)
         if isinstance(value, _GENERATORS):
             return self._keep(value, copy.deepcopy(value))
         if depth > _MAX_DEPTH:
