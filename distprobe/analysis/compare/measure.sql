@@ -15,7 +15,7 @@ WITH a AS MATERIALIZED (
         a.pooled_ranks = b.pooled_ranks AND a.n_calls = b.n_calls
             AND (NOT a.per_batch AND a.pooled_ranks = 1
                 OR a.dp_size = b.dp_size AND a.lone_rank = b.lone_rank) AS same_split,
-        a.numel IS NULL AND b.numel IS NULL OR a.numel = b.numel AS same_size,
+        (a.numel != b.numel) IS TRUE AS resized,
         a.global_shape IS NOT DISTINCT FROM b.global_shape AS same_shape,
         CASE WHEN len(a.sketch) = len(b.sketch) THEN list_distance(a.sketch, b.sketch) END AS raw,
         -- A sum of unreduced terms has a sketch and no statistics.
@@ -56,7 +56,7 @@ WITH a AS MATERIALIZED (
     FROM angles
 )
 SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same_split, same_shape,
-    same_size IS FALSE AS resized, a.role, a.setup = b.setup AS same_setup,
+    resized, a.role, a.setup = b.setup AS same_setup,
     a.numel IS NULL AS absent_a, b.numel IS NULL AS absent_b,
     a.per_batch OR a.pooled_ranks > 1 AS per_batch,
     a.pooled_ranks <= a.dp_size AS whole_per_rank,
