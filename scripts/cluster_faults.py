@@ -130,6 +130,8 @@ def kills(root: Path, count: int, seed: int) -> str:
 
 
 def _signalled_job(pipe: Connection, run_dir: Path, case: str) -> None:
+    # A shell starts its background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if case == "own handler before":
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
     model, optimizer, step = training()
