@@ -1,6 +1,5 @@
 """Which files lie under shards/, what each holds, and which cannot be used."""
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distprobe.analysis.database import select_files
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
 from distprobe.format.schema import SHARDS, STATISTICS
@@ -132,24 +132,16 @@ def _survey(entry: ShardFile, folder: RunFolder) -> ShardFile:
         return replace(entry, problem="is cut short, damaged or not Parquet")
 
 
-def _digest(path: Path) -> bytes:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.digest()
-
-
 def _mark_copies(files: list[ShardFile], folder: RunFolder) -> Iterator[ShardFile]:
     alike = defaultdict(list)
     for file in files:
         alike[file.size, file.spans].append(file)
     for group in alike.values():
-        originals: dict[bytes, str] = {}
+        originals: dict[str, str] = {}
         for file in group:
             original = file.path
             if len(group) > 1 and file.spans and not file.problem:
-                original = originals.setdefault(_digest(folder.shards / file.path), file.path)
+                original = originals.setdefault(sha256_of(folder.shards / file.path), file.path)
             yield replace(file, copy_of="" if original == file.path else original)
 
 

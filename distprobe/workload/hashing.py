@@ -1,17 +1,13 @@
 """SHA-256 of files, as `sha256sum` prints it."""
 
-import hashlib
 from pathlib import Path
 
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import InputError
 
 
 def file_sha256(path: Path) -> str:
-    digest = hashlib.sha256()
     try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        return sha256_of(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    return digest.hexdigest()

@@ -4,7 +4,6 @@ A format is a module with `write(run, folder) -> list[str]`. It fills an empty f
 notes for the user.
 """
 
-import hashlib
 import importlib
 import tempfile
 from contextlib import suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from distprobe.analysis.run import Run
 from distprobe.format.atomic import write_json
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError, suggest
 from distprobe.format.folder import RunFolder
 from distprobe.format.text import read_json
@@ -42,21 +42,13 @@ def check_outside_data(folder: RunFolder, path: Path) -> None:
             raise ConfigError(f"{path} is part of the run's {place.name}; choose another --output")
 
 
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def _hashes(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
+    return {path.relative_to(folder).as_posix(): sha256_of(path) for path in files}
 
 
 def _unchanged(path: Path, sha256: object) -> bool:
-    return path.is_file() and not path.is_symlink() and _sha256(path) == sha256
+    return path.is_file() and not path.is_symlink() and sha256_of(path) == sha256
 
 
 def _earlier_files(receipt: Path, run_id: str) -> set[str]:
