@@ -8,7 +8,7 @@ from pathlib import Path
 
 from distprobe.format.errors import DistprobeWarning
 
-_SOURCES = ("cpu_fill", "cpu_kernel", "cpu_loops", "cpu_plan", "hashes", "record", "simd")
+_SOURCES = "cpu_fill cpu_kernel cpu_loops cpu_plan cpu_tallies hashes record simd"
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _compile(wide: bool, cache: bool) -> Callable[..., None]:
         target = numba.config.CPU_NAME or llvm.get_host_cpu_name()
         features = numba.config.CPU_FEATURES or llvm.get_host_cpu_features().flatten()
         digest = hashlib.sha256(f"{wide} {numba.__version__} {target} {features}".encode())
-        for name in _SOURCES:
+        for name in _SOURCES.split():
             digest.update(Path(__file__).with_name(f"{name}.py").read_bytes())
         function.__qualname__ = f"reduce_{digest.hexdigest()[:16]}"
     options = {"nogil": True, "cache": cache, "error_model": "numpy", "boundscheck": False}

@@ -1,8 +1,12 @@
 """The vector loops that bring a tensor's elements into a block, as the words of floats."""
 
+from collections.abc import Callable
+
 from distprobe.stats.cpu_plan import (
+    AS_IS,
     BFLOAT16,
     FLOAT16,
+    IN_BLOCK,
     INT16,
     INT32,
     ITEMSIZE,
@@ -11,17 +15,29 @@ from distprobe.stats.cpu_plan import (
     UNSIGNED,
 )
 from distprobe.stats.hashes import LANES
-from distprobe.stats.simd import F32, F64, I8, I16, I32, I64, Code, Value, emitted, float_format
+from distprobe.stats.simd import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    Code,
+    Value,
+    emitted,
+    float_format,
+)
 
 
 @emitted(inline=True)
-def number(code: Code, keys: Value, upcoming: Value, *arguments: Value) -> None:
-    """From `slot` on, note each of a run's groups, and an address to prefetch during its turn."""
-    slot, index, count, ahead, itemsize = arguments
+def number(code: Code, keys: Value, sources: Value, *arguments: Value) -> None:
+    """From `slot` on, note the number and the address of each of a run's groups."""
+    slot, index, count, address, itemsize = arguments
     with code.loop(((index & (LANES - 1)) + count + LANES - 1) >> 4, 8) as at:
         groups = code.constant(I64, list(range(8)), 8) + at
         keys.store(slot + at, groups + (index >> 4))
-        upcoming.store(slot + at, groups * (itemsize * LANES) + ahead)
+        sources.store(slot + at, groups * (itemsize * LANES) + address)
 
 
 @emitted(inline=True)
@@ -58,6 +74,28 @@ def _from_float16(words: Value) -> Value:
     normal = (size << 13) + (size >= 0x7C00).choose(size.like(224 << 23), 112 << 23)
     tiny = (size.cast("sitofp", F32) * 2.0**-24).view(I32)
     return (size < 0x400).choose(tiny, normal) | (words ^ size) << 16
+
+
+def readers(code: Code) -> dict[int, Callable[[Value], Value] | None]:
+    """For each dtype that can be read in place, what gives the words of the group at an address.
+
+    They may alter a NaN.
+    """
+
+    def halves(address: Value) -> Value:
+        return address.pointer(I16).load(0, LANES)
+
+    def float16(address: Value) -> Value:
+        if code.has("f16c") or code.has("fp-armv8"):
+            return halves(address).view(F16).cast("fpext", F32).view(I32)
+        return _from_float16(halves(address).cast("zext", I32))
+
+    return {
+        IN_BLOCK: None,
+        AS_IS: lambda address: address.pointer(I32).load(0, LANES),
+        BFLOAT16: lambda address: halves(address).cast("zext", I32) << 16,
+        FLOAT16: float16,
+    }
 
 
 _NARROW = {

@@ -50,62 +50,75 @@ def _seek(plan: Pointer, position: int) -> tuple[int, int, int, int, int]:
 def _fill(
     block: Pointer,
     keys: Pointer,
-    upcoming: Pointer,
+    sources: Pointer,
     address: int,
     plan: Pointer,
     setup: Pointer,
     position: int,
     end: int,
-) -> tuple[int, int]:
-    """Fill the block from `position` on. Returns its size, and how many elements it holds."""
+    in_place: bool,
+) -> tuple[int, int, int, bool]:
+    """Lay out the block that starts at `position`, and copy it unless it can be read `in_place`.
+
+    Returns its size, how many elements it holds, how far on the next lies, and `in_place`.
+    """
     itemsize, memory_end = setup[ITEMSIZE], address + plan[cpu_plan.REACH] * setup[ITEMSIZE]
-    groups = held = 0
+    groups = held = ahead = 0
     while position + held < end and groups < GROUPS:
         box, offset, index, run, runs = _seek(plan, position + held)
         length, stride = plan[box + 3], plan[box + 4]
         run_stride, run_step = plan[box + 7], plan[box + 8]
-        # How far on in memory the next block's elements lie.
         ahead = (BLOCK // length + 1) * run_stride if length < BLOCK else BLOCK * stride
         while runs >= 0 and position + held < end and groups < GROUPS:
             lead = index & (LANES - 1)
             count = min(run, min(end - position - held, (GROUPS - groups) * LANES - lead))
+            if in_place and (stride != 1 or (lead | count) & (LANES - 1)):
+                if groups:
+                    return groups * LANES, held, ahead * itemsize, True
+                in_place = False
             source = address + offset * itemsize
-            cpu_fill.number(
-                keys, upcoming, groups, index, count, source + ahead * itemsize, itemsize
-            )
-            cpu_fill.fetch(block, groups * LANES, lead, count, source, stride, memory_end, setup)
+            cpu_fill.number(keys, sources, groups, index, count, source, itemsize)
+            if not in_place:
+                start = groups * LANES
+                cpu_fill.fetch(block, start, lead, count, source, stride, memory_end, setup)
             groups += (lead + count + LANES - 1) >> 4
             held += count
             offset += run_stride - (length - run) * stride
             index += run_step - (length - run)
             run, runs = length, runs - 1
-    return groups * LANES, held
+    return groups * LANES, held, ahead * itemsize, in_place
+
+
+@step
+def _start(out: Pointer, width: int, rows: Pointer, buckets: int, numel: int, wide: bool) -> None:
+    for at in range(width):
+        out[at] = 0.0
+    for at in range(buckets * (LANES + 1) + LANES):
+        rows[at] = 0.0
+    out[record.NUMEL], out[MIN], out[MAX] = numel, math.inf, -math.inf
+    out[UNIT] = -record.UNIT_LIMIT if wide else 0
+
+
+@step
+def _add_bounds(out: Pointer, block: Pointer, size: int, held: int, setup: Pointer) -> None:
+    for at in range(setup[N_BOUNDS]):
+        edge = setup[BOUNDS + at]
+        padding = size - held if edge < 0 else 0
+        out[FIXED + at] += loops.count_above(block, size, edge)[0] - padding
 
 
 @step
 def _add_extremes(
-    out: Pointer, block: Pointer, size: int, held: int, infinity: int
-) -> tuple[int, int, int]:
-    """Counts and extremes. Returns the finite count, the non-zero count and the largest word."""
-    while True:
-        zeros, negatives, high, low = loops.scan(block, size)
-        if max(high, low) < infinity:
-            break
-        nans, infinities = loops.drop_non_finite(block, size)
-        out[NAN] += nans
-        out[INF] += infinities
-        held -= nans + infinities
-    nonzero = size - zeros
-    out[ZERO] += held - nonzero
+    out: Pointer, block: Pointer, finite: int, nonzero: int, negatives: int, size: int, ends: Any
+) -> None:
+    out[ZERO] += finite - nonzero
     out[NEG] += negatives
-    if held:
-        most, least = loops.value_of(block, high)[0], -loops.value_of(block, low)[0]
-        if held == nonzero and negatives == 0:
-            least = loops.least_magnitude(block, size)[0]
-        if held == negatives:
-            most = -loops.least_magnitude(block, size)[0]
-        out[MIN], out[MAX] = min(out[MIN], least), max(out[MAX], most)
-    return held, nonzero, max(high, low)
+    most, least = loops.value_of(block, ends[0])[0], -loops.value_of(block, ends[1])[0]
+    if finite == nonzero and negatives == 0:
+        least = loops.least_magnitude(block, size)[0]
+    if finite == negatives:
+        most = -loops.least_magnitude(block, size)[0]
+    out[MIN], out[MAX] = min(out[MIN], least), max(out[MAX], most)
 
 
 @step
@@ -142,6 +155,7 @@ def kernel(wide: bool) -> Callable[..., None]:
     """The function to compile, for narrow or for wide dtypes."""
     word, bits, fraction, bias = (int64, 64, 52, 1023) if wide else (int32, 32, 23, 127)
     infinity = (2 * bias + 1) << fraction
+    tiny = 64 << fraction  # in a block of smaller words, subnormals are more than rounding error
 
     def reduce(
         address: int,
@@ -153,50 +167,69 @@ def kernel(wide: bool) -> Callable[..., None]:
         outs: Any,
         scratch: Any,
     ) -> None:
-        """Reduce elements `begin` to `end` of the plan into a record that starts as zeros."""
+        """Reduce elements `begin` to `end` of the plan into a record."""
         plan, setup = pointer_to(int64, plans.ctypes.data), pointer_to(int64, setups.ctypes.data)
         buckets, sketch_at = setup[BUCKETS], FIXED + setup[N_BOUNDS]
         out = pointer_to(float64, outs.ctypes.data)
         bins = pointer_to(float64, int64(outs.ctypes.data) + 8 * (sketch_at + buckets))
         rows = pointer_to(float64, (int64(scratch.ctypes.data) + 63) & -64)
         block = on_stack(word, BLOCK_ROOM)
-        keys, upcoming = on_stack(int64, GROUP_ROOM), on_stack(int64, GROUP_ROOM)
-        for at in range(buckets * (LANES + 1) + LANES):
-            rows[at] = 0.0
-        out[record.NUMEL], out[MIN], out[MAX] = end - begin, math.inf, -math.inf
-        out[UNIT] = -record.UNIT_LIMIT if wide else 0
+        keys, sources = on_stack(int64, GROUP_ROOM), on_stack(int64, GROUP_ROOM)
+        readable = setup[cpu_plan.IN_PLACE] != 0 and inverse == 1.0
+        # Values are taken to be ordinary until a block shows otherwise. By then it has spoilt the
+        # sketch, so the part starts again, and each block is checked before it is added.
+        careful, position = wide, begin
         fingerprint = seen = 0
-        while begin < end:
-            size, held = _fill(block, keys, upcoming, address, plan, setup, begin, end)
-            begin += held
+        _start(out, len(outs), rows, buckets, end - begin, wide)
+        while position < end:
+            size, finite, ahead, in_place = _fill(
+                block, keys, sources, address, plan, setup, position, end, readable and not careful
+            )
+            position += finite
 
             # Wide integers are hashed as integers, unless they are scaled.
             how = setup[cpu_plan.WIDEN]
             if wide and how == cpu_plan.INT32:
                 cpu_fill.widen(block, size, how)
                 how = cpu_plan.SIGNED
-            if not wide or inverse != 1.0:
+            if not in_place and (not wide or inverse != 1.0):
                 cpu_fill.widen(block, size, how)
-                how = cpu_plan.AS_IS
+                how = cpu_plan.IN_BLOCK
             if inverse != 1.0:
                 cpu_fill.unscale(block, size, inverse)
-            fingerprint += loops.fingerprint(block, size, keys, upcoming)[0]
-            if wide:
-                cpu_fill.widen(block, size, how)
 
-            for at in range(setup[N_BOUNDS]):
-                edge = setup[BOUNDS + at]
-                padding = size - held if edge < 0 else 0
-                out[FIXED + at] += loops.count_above(block, size, edge)[0] - padding
-            finite, nonzero, largest = _add_extremes(out, block, size, held, infinity)
+            total = magnitude = squares = 0.0
+            if wide or careful:
+                terms = loops.fingerprint(block, size, keys, sources, ahead)[0]
+                if wide:
+                    cpu_fill.widen(block, size, how)
+                zeros, negatives, high, low = loops.scan(block, size)
+            else:
+                terms, zeros, negatives, high, low, total, magnitude, squares = loops.sweep(
+                    block, size, keys, sources, ahead, how, rows, buckets
+                )
+                if max(high, low) >= infinity or 0 < max(high, low) < tiny:
+                    _start(out, len(outs), rows, buckets, end - begin, wide)
+                    careful, position, fingerprint, seen = True, begin, 0, 0
+                    continue
+            fingerprint += terms
+            _add_bounds(out, block, size, finite, setup)
+            if max(high, low) >= infinity:
+                nans, infinities = loops.drop_non_finite(block, size)
+                out[NAN] += nans
+                out[INF] += infinities
+                finite -= nans + infinities
+                zeros, negatives, high, low = loops.scan(block, size)
             if finite == 0:
                 continue
+            _add_extremes(out, block, finite, size - zeros, negatives, size, (high, low))
+            largest = max(high, low)
             top = largest >> fraction
             shrink = _grow_unit(out, rows, buckets, top - bias) if wide else 1.0
-            tiny = largest > 0 and top < 64  # where subnormals are more than rounding error
-            total, magnitude, squares = loops.sums(
-                block, size, keys, upcoming, rows, buckets, shrink, tiny
-            )
+            if careful:
+                total, magnitude, squares = loops.sums(
+                    block, size, keys, rows, buckets, shrink, 0 < largest < tiny
+                )
             mean = total / finite
             m2 = squares - total * mean
             if m2 < squares * 1e-5:  # too much has cancelled; a block with a zero cannot get here
@@ -207,7 +240,7 @@ def kernel(wide: bool) -> Callable[..., None]:
             out[ABS_SUM] += magnitude
             seen += finite
             if setup[HISTOGRAM]:
-                _add_histogram(bins, block, size, nonzero, top, fraction, bits)
+                _add_histogram(bins, block, size, size - zeros, top, fraction, bits)
 
         loops.add_rows(rows, buckets)
         for at in range(buckets + LANES - 1 if buckets else 0):

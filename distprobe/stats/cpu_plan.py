@@ -12,6 +12,7 @@ from distprobe.stats.pieces import Axis, Box, Region
 
 # What must be done to an element's bits to make them a float's.
 AS_IS, BFLOAT16, FLOAT16, INT16, INT32, SIGNED, UNSIGNED = range(7)
+IN_BLOCK = -1  # nothing: it has been copied and widened already
 _WIDENING = {
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
@@ -22,7 +23,7 @@ _WIDENING = {
 }
 
 # A setup has these fields, then the float32 bits of each byte, then the rank of each bound.
-ITEMSIZE, WIDEN, HISTOGRAM, BUCKETS, N_BOUNDS, TABLE = range(6)
+ITEMSIZE, WIDEN, IN_PLACE, HISTOGRAM, BUCKETS, N_BOUNDS, TABLE = range(7)
 BOUNDS = TABLE + 256
 # A plan has these, then each box's numel, offset, index, and axes from the last to the first.
 REACH, N_AXES, BOXES = range(3)
@@ -31,7 +32,9 @@ TILE = 64
 
 @functools.lru_cache(maxsize=256)
 def setup(dtype: torch.dtype, options: StatsOptions) -> np.ndarray:
-    fields = [dtype.itemsize, _WIDENING.get(dtype, AS_IS), options.histogram, options.sketch]
+    in_place = dtype in (torch.float32, torch.bfloat16, torch.float16)
+    fields = [dtype.itemsize, _WIDENING.get(dtype, AS_IS), in_place]
+    fields += [options.histogram, options.sketch]
     edges = record.edges(options, dtype.itemsize)
     bits = edges.view(np.int64) if dtype in pieces.WIDE else edges.astype(np.float32).view(np.int32)
     ranks = np.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)

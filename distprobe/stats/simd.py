@@ -6,6 +6,7 @@ width the CPU has, and need no type inference, so they compile quickly.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 def _arithmetic(on_ints: str, on_floats: str = "") -> Callable[["Value", Any], "Value"]:
@@ -119,18 +120,37 @@ class Value:
     def store(self, index: Any, value: "Value") -> None:
         self.code.builder.store(value.raw, self._at(index, value.lanes)[0], align=1)
 
+    def address(self) -> "Value":
+        """This pointer, as an address."""
+        return self.cast("ptrtoint", I64)
+
     def pointer(self, pointee: ir.Type) -> "Value":
         """This address, as a pointer."""
         return Value(self.code, self.code.builder.inttoptr(self.raw, pointee.as_pointer()), pointee)
 
     def prefetch(self) -> None:
         """Start to fetch this address into the cache. It need not be valid."""
-        arguments = [self.pointer(I8).raw, I32(0), I32(3), I32(1)]
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder = self.code.builder
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0i8"), arguments
-        )
+        arguments = self.pointer(I8).raw, I32(0), I32(2), I32(1)
+        self.code.call("llvm.prefetch.p0i8", ir.VoidType(), *arguments)
+
+    def _is_native(self) -> bool:
+        return self.raw.type == ir.VectorType(I32, 16) and self.code.has("avx512f")
+
+    def bit(self) -> "Value":
+        """`1 << self`, or 0 where that is too far."""
+        one = self.like(1)
+        if self._is_native():
+            return self.code.call("llvm.x86.avx512.psllv.d.512", self.raw.type, one.raw, self.raw)
+        return self.like(self.element.width).above(self).choose(one << self, 0)
+
+    def add_bits(self, b: "Value", c: "Value") -> tuple["Value", "Value"]:
+        """The sum and the carry of three bits, at each bit position."""
+        if self._is_native():
+            # Each is one instruction, by its truth table. LLVM by itself finds four or five.
+            call = partial(self.code.call, "llvm.x86.avx512.pternlog.d.512", self.raw.type)
+            total, carry = (call(self.raw, b.raw, c.raw, I32(table)) for table in (0x96, 0xE8))
+            return total, carry
+        return self ^ b ^ c, self & b | (self ^ b) & c
 
 
 class Variable:
@@ -148,15 +168,38 @@ class Variable:
     def value(self, new: Value) -> None:
         self._code.builder.store(new.raw, self._slot)
 
+
+class Counter(Variable):
+    """Counts, in each lane, the turns in which a condition holds."""
+
+    def __init__(self, zeros: Value) -> None:
+        super().__init__(zeros)
+        # With a plain 1, LLVM turns the condition into a vector and subtracts that: a step more.
+        self._one = zeros.like(zeros.code.opaque(zeros.code.constant(zeros.element, 1)))
+
     def count(self, condition: Value) -> None:
-        self.value = condition.choose(self.value + 1, self.value)
+        self.value = condition.choose(self.value + self._one, self.value)
+
+    def total(self) -> Value:
+        return self.value.fold().cast("zext", I64)
 
 
 class Code:
     """The function being emitted."""
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
+    def __init__(self, builder: ir.IRBuilder, features: str) -> None:
         self.builder = builder
+        self._features = features.split(",")
+
+    def has(self, feature: str) -> bool:
+        """Whether the CPU that this is compiled for has a feature, by LLVM's name for it."""
+        return f"+{feature}" in self._features
+
+    def call(self, name: str, returns: ir.Type, *arguments: ir.Value) -> Value:
+        """One of LLVM's intrinsics."""
+        kind = ir.FunctionType(returns, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.wrap(self.builder.call(function, arguments))
 
     def wrap(self, raw: ir.Value) -> Value:
         return Value(self, raw)
@@ -167,8 +210,24 @@ class Code:
         numbers = number if isinstance(number, list) else [number] * lanes
         return self.wrap(ir.Constant(ir.VectorType(element, lanes), [element(n) for n in numbers]))
 
+    def opaque(self, integer: Value) -> Value:
+        """The same integer, which the optimiser can no longer see through."""
+        same = ir.FunctionType(integer.element, [integer.element])
+        return self.wrap(self.builder.asm(same, "", "=r,0", [integer.raw], False))
+
+    def table(self, name: str, element: ir.Type, numbers: Sequence[Any]) -> Value:
+        """A pointer to constants, which all the loops that give this name share."""
+        if (data := self.builder.module.globals.get(name)) is None:
+            array = ir.Constant(ir.ArrayType(element, len(numbers)), list(map(element, numbers)))
+            data = cgutils.global_constant(self.builder, name, array)
+            data.align = 64
+        return Value(self, self.builder.bitcast(data, element.as_pointer()), element)
+
     def variable(self, element: ir.Type, number: Any, lanes: int = 0) -> Variable:
         return Variable(self.constant(element, number, lanes))
+
+    def counter(self, element: ir.Type, lanes: int) -> Counter:
+        return Counter(self.constant(element, 0, lanes))
 
     @contextmanager
     def loop(self, stop: Value, step: int = 1) -> Iterator[Value]:
@@ -216,7 +275,7 @@ def emitted(*results: types.Type, inline: bool = False) -> Callable[[Callable[..
             own.linkage = "internal"
             own.attributes.add("alwaysinline" if inline else "noinline")
             own.attributes.add("optsize")
-            code = Code(ir.IRBuilder(own.append_basic_block()))
+            code = Code(ir.IRBuilder(own.append_basic_block()), context.codegen().magic_tuple()[2])
             values = [
                 Value(code, raw, context.get_data_type(given.dtype))
                 if isinstance(given, types.CPointer)

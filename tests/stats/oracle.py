@@ -168,6 +168,7 @@ def hard_values():
     spoiled = x.clone()
     spoiled[::7], spoiled[1::7], spoiled[2::7] = math.nan, math.inf, -math.inf
     zeros = torch.tensor([0.0, -0.0]).repeat(20)
+    signalling = torch.full((12,), 0x7C01, dtype=torch.int16).view(torch.float16)
     return {
         "near the largest float32": x.clamp(-3.4, 3.4) * 1e38,
         "near the smallest normal": x * 1e-38,
@@ -189,6 +190,9 @@ def hard_values():
         "only NaN": torch.full((40,), math.nan),
         "only infinite": torch.tensor([math.inf, -math.inf]),
         "finite after a block of NaN": torch.cat([torch.full((4000,), math.nan), x[:9] + 5]),
+        "a NaN after ordinary blocks": torch.cat([x, x, torch.tensor([math.nan] * 8)]),
+        "a signalling NaN in float16": torch.cat([x.half(), signalling]),
+        "a subnormal block after ordinary ones": torch.cat([x[:3840] * 1e-18, x * 1e-41]),
         "int64 extremes": torch.tensor([2**63 - 1, -(2**63), 2**53 + 1, 0, -1]),
         "float64 near 1e300": x.double() * 1e300,
         "float64 near its largest": x.double().clamp(-1.7, 1.7) * 1e308,
@@ -207,6 +211,7 @@ def layouts(x):
         "offset": x[3:],
         "every third": x[::3],
         "columns": x.view(120, 40)[:, 3:22],
+        "whole groups of columns": x.view(120, 40)[:, 3:35],
         "one column": x.view(120, 40)[:, 7:8],
         "transposed": x.view(150, 32).T,
         "heads": x.view(2, 10, 6, 40).transpose(1, 2),

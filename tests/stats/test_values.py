@@ -34,7 +34,8 @@ def test_any_bits_of_any_dtype_give_the_true_row(stats_of, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_16_bit_float_is_read_exactly(stats_of, dtype):
     tensor = torch.arange(-(2**15), 2**15).short().view(dtype)
-    assert_true(stats_of(tensor, sketch=0), tensor)
+    for values in (tensor, tensor[tensor.isfinite()]):
+        assert_true(stats_of(values, sketch=0), values)
 
 
 @pytest.mark.parametrize("name", HARD)
@@ -43,7 +44,7 @@ def test_hard_values_give_the_true_row(stats_of, name):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.int8, torch.float64], ids=str
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.float64], ids=str
 )
 def test_strides_make_no_difference(stats_of, dtype):
     for tensor in layouts((normal(4800) * 9).to(dtype)).values():
