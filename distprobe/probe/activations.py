@@ -88,7 +88,7 @@ class Activations(Collector):
                 module = model.modules[name]
                 listener = guarded(partial(self._ran, index, name, module_type(module)))
                 hooks[module, index, name, gradients] = partial(
-                    ModuleHook, module, listener, outputs, gradients=gradients
+                    ModuleHook, module, listener, outputs, gradients=gradients, idle=session.is_idle
                 )
                 if model.topology.size == model.topology.tp_size > 1:
                     inner: nn.Module = unwrap(module)

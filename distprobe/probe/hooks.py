@@ -109,7 +109,10 @@ def nothing(args: Any, value: Any) -> Found:
 
 
 class ModuleHook:
-    """Tells `listener` of each call of `module`, with the tensors that `pick` finds."""
+    """Tells `listener` of each call of `module`, with the tensors that `pick` finds.
+
+    Eager calls are passed over while `idle` is true.
+    """
 
     def __init__(
         self,
@@ -122,12 +125,14 @@ class ModuleHook:
         always: bool = False,
         eager_only: bool = False,
         gradients: bool = False,
+        idle: Callable[[], bool] = lambda: False,
     ) -> None:
         _library()
         self._listener = listener
         self._pick = pick
         self._eager_only = eager_only
         self._gradients = gradients
+        self._idle = idle
         self._number = next(_numbers)
         _listeners[self._number] = listener
         with torch.inference_mode(False):
@@ -146,7 +151,7 @@ class ModuleHook:
     def __call__(self, module: nn.Module, args: Any, value: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return None if self._eager_only else self._trace(args, value)
-        if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        if not (self._idle() or torch.compiler.is_exporting() or torch.jit.is_tracing()):
             call = Call(torch.is_grad_enabled(), _autocast_dtype())
             self._listener(call, lambda: self._pick(args, value))
         return None

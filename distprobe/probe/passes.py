@@ -100,6 +100,11 @@ class Passes(Collector):
                     )
         self._hooks.renew(hooks)
 
+    @property
+    def under_way(self) -> bool:
+        """Whether every model's forward is running, so that no module's call can tell more."""
+        return len(self._running) == len(self.session.catalog.models)
+
     def in_step(self, index: int, call: Call) -> bool:
         """Whether a module call of this model is part of a step, which is then under way."""
         if torch_private.in_backward():

@@ -112,17 +112,15 @@ class Recorder:
         """Start the copy of what has been measured to the host."""
         with self._lock:
             if self._rows or self._unlisted:
-                rows, unlisted, self._rows, self._unlisted = (
-                    self._rows,
-                    self._unlisted,
-                    Rows(),
-                    Rows(),
-                )
-                self._batches.append(Batch(rows, self._meter.take(), unlisted))
+                self._batches.append(Batch(self._rows, self._meter.take(), self._unlisted))
+                self._rows, self._unlisted = Rows(), Rows()
 
-    def take(self, seal: bool, patience: float) -> list[Batch]:
+    def take(self, seal: bool, patience: float, least: int = 0) -> list[Batch]:
         """The batches that reach the host within `patience` seconds, so a hung device hangs no
-        more than its own. With `seal`, the rows of the step under way as well."""
+        more than its own. With `seal`, the rows of the step under way as well.
+
+        Under `least` rows are left to gather, unless one is urgent.
+        """
         if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
             self.seal()
         deadline, count = time.monotonic() + patience, 0
@@ -132,6 +130,9 @@ class Recorder:
             if not ready:
                 break
             count += 1
+        if self._n_rows < min(least, MAX_OPEN_ROWS // 2):
+            if not any(batch.urgent for batch in self._batches[:count]):
+                return []
         with self._lock:
             batches, self._batches = self._batches[:count], self._batches[count:]
             self._n_rows -= sum(len(batch.rows) for batch in batches)

@@ -4,8 +4,11 @@ Rows wait as cells in flat lists. An object for each would make Python's garbage
 through the job's whole heap every few steps.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,12 +42,8 @@ class Step:
     compute_dtype: torch.dtype | None = None
     loss_scale: float | Tensor | None = None
     next_seq: int = 0
+    # The last `call` of each kind, name and slot.
     calls: dict[tuple[str, str, str], int] = field(default_factory=dict)
-
-    def next_call(self, kind: str, name: str, slot: str) -> int:
-        key = (kind, name, slot)
-        call = self.calls[key] = self.calls.get(key, -1) + 1
-        return call
 
 
 class Item(NamedTuple):
@@ -81,11 +80,25 @@ class Rows:
 
     def add(self, step: Step, kind: str, time: float, cells: list[Any]) -> None:
         """Number the rows that `cells` describe, as the next of `step`."""
-        for start in range(0, len(cells), len(CELLS)):
-            call = step.next_call(kind, cells[start], cells[start + 1])
-            self.stamps += (step, kind, time, call, step.next_seq)
-            step.next_seq += 1
+        calls, stamps, seq = step.calls, self.stamps, step.next_seq
+        for key in zip(itertools.repeat(kind), cells[:: len(CELLS)], cells[1 :: len(CELLS)]):
+            call = calls[key] = calls.get(key, -1) + 1
+            stamps += (step, kind, time, call, seq)
+            seq += 1
+        step.next_seq = seq
         self.cells += cells
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        joined = Rows()
+        for rows in parts:
+            joined.cells += rows.cells
+            joined.stamps += rows.stamps
+        return joined
+
+    @property
+    def has_copies(self) -> bool:
+        return any(self.cells[CELLS.index("copies") :: len(CELLS)])
 
     def columns(self) -> dict[str, list[Any]]:
         cells = {name: self.cells[n :: len(CELLS)] for n, name in enumerate(CELLS)}
@@ -100,6 +113,11 @@ class Batch:
     readings: Readings
     # These only carry copies, and go into no shard.
     unlisted: Rows
+
+    @cached_property
+    def urgent(self) -> bool:
+        """Whether it holds memory that should be freed, or news. Its readings must be ready."""
+        return bool(self.unlisted) or self.rows.has_copies or self.readings.any_non_finite()
 
 
 @dataclass(frozen=True)
@@ -126,15 +144,31 @@ def dtype_name(dtype: torch.dtype | None) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def _coded(values: Sequence[Any], convert: Callable[..., Any], *names: str) -> dict[str, pa.Array]:
-    """Columns of a few distinct objects, each of which is converted once."""
-    distinct = dict(zip(map(id, values), values, strict=True))
-    codes = {key: code for code, key in enumerate(distinct)}
-    indices = pa.array([codes[id(value)] for value in values], pa.int32())
-    converted = {name: [convert(value, name) for value in distinct.values()] for name in names}
-    return {
-        n: pa.array(column, SHARDS.field(n).type).take(indices) for n, column in converted.items()
+@cache
+def _lowest_name(*dtypes: torch.dtype | None) -> str | None:
+    return dtype_name(lowest(*dtypes))
+
+
+def _descriptions(rows: dict[str, list[Any]], record: RankRecord) -> dict[str, pa.Array]:
+    """The columns that a tensor's rows share step after step, each worked out once."""
+    plain = ("kind", "name", "slot", "module_type", "shape")
+    lows = [step.compute_dtype for step in rows["step"]]
+    precisions = list(zip(rows["dtype"], lows, strict=True))
+    keys = zip(*(rows[name] for name in plain), map(id, rows["layout"]), precisions, strict=True)
+    firsts: dict[Any, int] = {}
+    like = np.fromiter(map(firsts.setdefault, keys, itertools.count()), np.int64, len(lows))
+    distinct = list(firsts.values())
+    columns = {name: [rows[name][n] for n in distinct] for name in (*plain, "layout")}
+    layouts = columns["layout"]
+    columns |= {
+        **{name: [getattr(record, name)] * len(distinct) for name in ("attempt", "rank", "host")},
+        **{name: list(map(attrgetter(name), layouts)) for name in (*_PLACE, "dp_rank", "dp_size")},
+        "global_shape": [rows["layout"][n].global_shape or rows["shape"][n] for n in distinct],
+        "dtype": [dtype_name(rows["dtype"][n]) for n in distinct],
+        "compute_dtype": [_lowest_name(*precisions[n]) for n in distinct],
     }
+    table = pa.Table.from_pydict(columns, pa.schema(map(SHARDS.field, columns)))
+    return dict(zip(columns, table.take(np.searchsorted(distinct, like)).columns, strict=True))
 
 
 def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -> pa.Table:
@@ -143,26 +177,17 @@ def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -
         present = np.array(rows["measured"])
         positions = pa.array(np.cumsum(present) - 1, mask=~present)
         statistics = {name: column.take(positions) for name, column in statistics.items()}
-    steps, layouts = rows["step"], rows["layout"]
-    lows = [step.compute_dtype for step in steps]
-    computed = {
-        low: {d: dtype_name(lowest(d, low)) for d in set(rows["dtype"])} for low in set(lows)
-    }
+    steps = rows["step"]
     scales = [s.loss_scale if x is None else x for x, s in zip(rows["scale"], steps, strict=True)]
+    # A scale on a device is fetched once.
+    distinct = {id(scale): scale for scale in scales if scale is not None}
+    values = {key: float(scale) for key, scale in distinct.items()}
     columns = {
-        **{name: rows[name] for name in ("kind", "name", "slot", "call", "seq", "module_type")},
-        **{name: rows[name] for name in ("shape", "lr", "eps")},
-        **{
-            name: pa.repeat(pa.scalar(getattr(record, name), SHARDS.field(name).type), count)
-            for name in ("attempt", "rank", "host")
-        },
+        **_descriptions(rows, record),
+        **{name: rows[name] for name in ("call", "seq", "lr", "eps")},
         "step": [step.number for step in steps],
         "time": (np.array(rows["time"]) * 1e6).astype(np.int64),
-        "compute_dtype": [computed[low][d] for d, low in zip(rows["dtype"], lows, strict=True)],
-        "global_shape": [x.global_shape or s for x, s in zip(layouts, rows["shape"], strict=True)],
-        **_coded(rows["dtype"], lambda dtype, _: dtype_name(dtype), "dtype"),
-        **_coded(layouts, getattr, *_PLACE, "dp_rank", "dp_size"),
-        **_coded(scales, lambda scale, _: None if scale is None else float(scale), "loss_scale"),
+        "loss_scale": list(map(values.get, map(id, scales))),
         **statistics,
     }
     if any(rows["copies"]):
@@ -193,9 +218,11 @@ def _tensors(rows: dict[str, list[Any]], record: RankRecord) -> list[tuple[Saved
     return [(saved(n, copy), copy.tensor) for n, copy in copies if copy.purpose != "md5"]
 
 
-def finish(batch: Batch, record: RankRecord) -> Finished:
-    """The batch as shard rows. This waits for the device, so it belongs on the writer's thread."""
-    rows, unlisted = batch.rows.columns(), batch.unlisted.columns()
-    table = _table(rows, batch.readings, record) if batch.rows else SHARDS.empty_table()
+def finish(batches: Sequence[Batch], record: RankRecord) -> Finished:
+    """Batches as shard rows. This waits for the device, so it belongs on the writer's thread."""
+    rows = Rows.join([batch.rows for batch in batches]).columns()
+    unlisted = Rows.join([batch.unlisted for batch in batches]).columns()
+    readings = Readings.join([batch.readings for batch in batches])
+    table = _table(rows, readings, record) if rows["name"] else SHARDS.empty_table()
     last = max(step.number for step in (*rows["step"][-1:], *unlisted["step"]))
     return Finished(last, table, _tensors(rows, record) + _tensors(unlisted, record))

@@ -150,6 +150,10 @@ class Session:
         self._tell("begin")
         return True
 
+    def is_idle(self) -> bool:
+        """Whether a forward is under way in a step that captures nothing."""
+        return not (self.kinds or self.selected) and self.clock.running and self.passes.under_way
+
     def _take_switches(self, step: int) -> None:
         switches, record = self._steering.switches, self.output.record
         while switches and switches[0].step <= step:

@@ -18,7 +18,7 @@ from distprobe.probe.copies import write_tensors
 from distprobe.probe.faults import Faults
 from distprobe.probe.flight import FlightOptions, FlightRecorder
 from distprobe.probe.recorder import Recorder
-from distprobe.probe.rows import Finished, finish
+from distprobe.probe.rows import Batch, Finished, finish
 
 # A file is closed after a tenth of the job's age, within these limits, or at this many rows.
 FIRST_INTERVAL, LAST_INTERVAL = 10.0, 60.0
@@ -29,6 +29,7 @@ CLOSE_TIMEOUT = 30.0
 _TICK = 1.0
 # How long the last flush waits for a device.
 _LAST_PATIENCE = 5.0
+# With so many rows waiting, the writer converts them without delay.
 _BUSY_ROWS = 10_000
 _PARQUET = {
     "compression": "zstd",
@@ -132,19 +133,16 @@ class Writer:
         release = self._release_wanted or self._record.status in ("failed", "terminated")
         self._release_wanted = False
         patience = _LAST_PATIENCE if self._stopping else _TICK if seal else 0.0
+        # Converting costs about as much for one step as for many, so rows gather until it pays.
+        least = 0 if seal or release or self._flight else _BUSY_ROWS
 
         def collect() -> None:
-            for batch in self._recorder.take(seal or release, patience):
-                try:
-                    rows = finish(batch, self._record)
-                except Exception as error:
-                    self._recorder.drop(len(batch.rows), "they could not be converted")
-                    self._faults.report_later("convert rows", error)
-                    continue
+            for rows in self._convert(self._recorder.take(seal or release, patience, least)):
                 if self._flight is None:
                     self._accept([rows])
-                for part in rows.by_step() if self._flight else ():
-                    passed, broke = self._flight.admit(part)  # type: ignore[union-attr]
+                    continue
+                for part in rows.by_step():
+                    passed, broke = self._flight.admit(part)
                     self._accept(passed)
                     alarms.append(broke)
 
@@ -152,6 +150,17 @@ class Writer:
         if self._flight and release:
             self._accept(self._flight.release())
         return any(alarms) or len(self._non_finite) > known
+
+    def _convert(self, batches: list[Batch]) -> list[Finished]:
+        try:
+            return [finish(batches, self._record)] if batches else []
+        except Exception as error:
+            if len(batches) > 1:
+                # One odd row must not cost the other steps theirs.
+                return [rows for batch in batches for rows in self._convert([batch])]
+            self._recorder.drop(len(batches[0].rows), "they could not be converted")
+            self._faults.report_later("convert rows", error)
+            return []
 
     def _accept(self, finished: list[Finished]) -> None:
         for table in (rows.table for rows in finished if len(rows.table)):
@@ -182,8 +191,10 @@ class Writer:
             # A run that was deleted or unmounted is not made again without its run.json.
             self._folder.shards.stat()
             path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_path(path) as temporary, temporary.open("wb") as file:
-                pq.write_table(table.combine_chunks(), file, **_PARQUET)
+            # In memory first: each small write to a Python file would take the GIL from the job.
+            pq.write_table(table.combine_chunks(), encoded := pa.BufferOutputStream(), **_PARQUET)
+            with atomic_path(path) as temporary:
+                temporary.write_bytes(encoded.getvalue())
 
         if self._attempt("write a shard", write):
             self._n_files += 1

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 
 from distprobe.format.schema import STATISTICS
 from distprobe.stats import hashes, record
 from distprobe.stats.options import StatsOptions
+
+_AT_ONCE = 128  # records: mostly empty bins, which are dropped while they are in the cache
 
 
 def from_records(records: Sequence[np.ndarray], options: StatsOptions) -> dict[str, pa.Array]:
@@ -15,11 +18,8 @@ def from_records(records: Sequence[np.ndarray], options: StatsOptions) -> dict[s
     columns = {field.name: pa.nulls(rows, field.type) for field in STATISTICS}
     if not rows:
         return columns
-    flat = np.concatenate(records)
-    widths = np.fromiter(map(len, records), np.int64, rows)
-    starts = np.cumsum(widths) - widths
-    in_head = starts[:, None] + np.arange(record.bins_start(options))
-    head = flat[in_head]
+    parts = [_unpack(records[at : at + _AT_ONCE], options) for at in range(0, rows, _AT_ONCE)]
+    head, n_bins, exponents, bin_counts = map(np.concatenate, zip(*parts, strict=True))
     counts = head[:, : record.MIN].T.astype(np.int64, order="C")
     for name, values in zip(STATISTICS.names[: record.PRINT_LOW], counts, strict=False):
         columns[name] = _array(values)
@@ -36,15 +36,25 @@ def from_records(records: Sequence[np.ndarray], options: StatsOptions) -> dict[s
         columns["bounds"] = _even_lists(np.tile(options.bounds, (rows, 1)))
         columns["bound_counts"] = _even_lists(-np.diff(above, prepend=numbers, append=0))
     if options.histogram:
-        flat[in_head] = 0
-        used = np.flatnonzero(flat != 0)
-        offsets = np.append(np.searchsorted(used, starts), len(used))
-        wide = widths == record.width(options, wide=True)
-        lowest = np.where(wide, record.WIDE_LOWEST, record.NARROW_LOWEST)
-        origin = np.repeat(starts + record.bins_start(options) - lowest, np.diff(offsets))
-        columns["hist_exp"] = _lists(offsets, (used - origin).astype(np.int16))
-        columns["hist_count"] = _lists(offsets, flat[used].astype(np.int64))
+        offsets = np.append(0, np.cumsum(n_bins))
+        columns["hist_exp"] = _lists(offsets, exponents)
+        columns["hist_count"] = _lists(offsets, bin_counts)
     return columns
+
+
+def _unpack(records: Sequence[np.ndarray], options: StatsOptions) -> tuple[np.ndarray, ...]:
+    """What comes before the bins, how many of each one's are used, their exponents and counts."""
+    flat = np.concatenate(records)
+    widths = np.fromiter(map(len, records), np.int64, len(records))
+    starts = np.cumsum(widths) - widths
+    heads = sliding_window_view(flat, record.bins_start(options), writeable=True)
+    head, heads[starts] = heads[starts], 0
+    used = np.flatnonzero(flat != 0)
+    n_bins = np.diff(np.searchsorted(used, starts), append=len(used))
+    wide = widths == record.width(options, wide=True)
+    lowest = np.where(wide, record.WIDE_LOWEST, record.NARROW_LOWEST)
+    origin = np.repeat(starts + record.bins_start(options) - lowest, n_bins)
+    return head, n_bins, (used - origin).astype(np.int16), flat[used].astype(np.int64)
 
 
 def _moments(head: np.ndarray, unit: np.ndarray) -> dict[str, pa.Array]:

@@ -69,7 +69,7 @@ def start(
     pieces.check_storage(tensor, reach)
     inverse = 1.0 if scale is None else pieces.host_inverse(float(scale))
     if numel < WORTH_SHARING:
-        out = np.zeros(width)
+        out = np.empty(width)
         kernel(tensor.data_ptr(), plan, setup, inverse, 0, numel, out, np.empty(scratch))
         return out
 
@@ -78,7 +78,7 @@ def start(
 
     parts = min(max(numel // PART, 1), MAX_PARTS)
     cuts = [numel * part // parts & -LANES for part in range(parts)] + [numel]
-    outs = np.zeros((parts, width))
+    outs = np.empty((parts, width))
     tasks += [functools.partial(reduce, cuts[at], cuts[at + 1], outs[at]) for at in range(parts)]
     return outs if parts > 1 else outs[0]
 

@@ -203,9 +203,9 @@ def kernel(wide: bool) -> Callable[..., None]:
                 terms = loops.fingerprint(block, size, keys, sources, ahead)[0]
                 if wide:
                     cpu_fill.widen(block, size, how)
-                zeros, negatives, high, low = loops.scan(block, size)
+                nonzero, negatives, high, low = loops.scan(block, size)
             else:
-                terms, zeros, negatives, high, low, total, magnitude, squares = loops.sweep(
+                terms, nonzero, negatives, high, low, total, magnitude, squares = loops.sweep(
                     block, size, keys, sources, ahead, how, rows, buckets
                 )
                 if max(high, low) >= infinity or 0 < max(high, low) < tiny:
@@ -219,10 +219,10 @@ def kernel(wide: bool) -> Callable[..., None]:
                 out[NAN] += nans
                 out[INF] += infinities
                 finite -= nans + infinities
-                zeros, negatives, high, low = loops.scan(block, size)
+                nonzero, negatives, high, low = loops.scan(block, size)
             if finite == 0:
                 continue
-            _add_extremes(out, block, finite, size - zeros, negatives, size, (high, low))
+            _add_extremes(out, block, finite, nonzero, negatives, size, (high, low))
             largest = max(high, low)
             top = largest >> fraction
             shrink = _grow_unit(out, rows, buckets, top - bias) if wide else 1.0
@@ -240,7 +240,7 @@ def kernel(wide: bool) -> Callable[..., None]:
             out[ABS_SUM] += magnitude
             seen += finite
             if setup[HISTOGRAM]:
-                _add_histogram(bins, block, size, size - zeros, top, fraction, bits)
+                _add_histogram(bins, block, size, nonzero, top, fraction, bits)
 
         loops.add_rows(rows, buckets)
         for at in range(buckets + LANES - 1 if buckets else 0):

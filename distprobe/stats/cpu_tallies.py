@@ -61,23 +61,23 @@ class Fingerprint:
 
 
 class Extremes:
-    """The numbers of zeros and of negative values, and the greatest magnitude of each sign or 0."""
+    """The numbers of non-zero and of negative values, and each sign's greatest magnitude or 0."""
 
     def __init__(self, code: Code, block: Value) -> None:
         self._form = form = float_format(block)
-        self._zeros, self._negatives = (code.counter(form.word, LANES) for _ in range(2))
+        self._nonzero, self._negatives = (code.counter(form.word, LANES) for _ in range(2))
         self._high, self._low = (code.variable(form.word, n, LANES) for n in (0, form.sign))
 
     def add(self, words: Value) -> None:
         self._high.value = words.max(self._high.value)
         self._low.value = words.unsigned_max(self._low.value)
-        self._zeros.count((words & self._form.magnitude).equals(0))
+        self._nonzero.count((words & self._form.magnitude).above(0))
         self._negatives.count(words.above(self._form.sign))
 
     def results(self) -> tuple[Value, ...]:
         high = self._high.value.fold(Value.max)
         low = self._low.value.fold(Value.unsigned_max) & self._form.magnitude
-        counts = self._zeros.total(), self._negatives.total()
+        counts = self._nonzero.total(), self._negatives.total()
         return *counts, high.cast("zext", I64), low.cast("zext", I64)
 
 

@@ -26,12 +26,24 @@ class Readings:
     def __init__(self, entries: list[Entry], outboxes: list[Outbox], options: StatsOptions) -> None:
         self._entries, self._outboxes, self._options = entries, outboxes, options
 
+    @staticmethod
+    def join(parts: Sequence["Readings"]) -> "Readings":
+        """One after the other. They must have been taken with the same options."""
+        entries = [entry for part in parts for entry in part._entries]
+        outboxes = [outbox for part in parts for outbox in part._outboxes]
+        return Readings(entries, outboxes, parts[0]._options)
+
     def __len__(self) -> int:
         return len(self._entries)
 
     def ready(self) -> bool:
         """Whether reading them would not wait for a GPU."""
         return all(outbox.ready() for outbox in self._outboxes)
+
+    def any_non_finite(self) -> bool:
+        records = (e.read() if isinstance(e, Receipt) else e for e in self._entries)
+        parts = (part for each in records for part in ((each,) if each.ndim == 1 else each))
+        return any(part[record.NAN] or part[record.INF] for part in parts)
 
     def columns(self) -> dict[str, pa.Array]:
         """The statistics columns, a row for each piece."""
