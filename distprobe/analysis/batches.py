@@ -7,7 +7,9 @@ that a living rank is working on, and does any other itself, so no rank can hang
 import fcntl
 import hashlib
 import shutil
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +18,15 @@ import duckdb
 import pyarrow as pa
 
 from distprobe.analysis.coverage import Coverage, Debt, debts
-from distprobe.analysis.database import connect, fetch, literal, read_sql
+from distprobe.analysis.database import connect, fetch, literal, n_threads, read_sql
 from distprobe.analysis.inventory import ShardFile, select_shards
 from distprobe.analysis.ledger import REVISION, Batch
 from distprobe.format.atomic import atomic_path
 from distprobe.format.folder import RunFolder
 
 _PARTS = ".merging"
+# Batches that run at once hold no more than one of this many ranks would.
+_RANKS_AT_ONCE = 64
 _BUCKETS = ", ".join(f"sum(terms[start + {k}] + grid - grid)" for k in range(1, 65))
 
 
@@ -54,7 +58,7 @@ def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str
     return f"FROM ({rows}) WHERE attempt = {batch.attempt} AND {steps}"
 
 
-def _summarise(work: Work, batch: Batch) -> pa.Table:
+def _summarise(work: Work, batch: Batch, among: int = 1) -> pa.Table:
     script = (
         f"CREATE VIEW batch AS {select_batch(work.folder, work.files, batch)};"
         f"CREATE TABLE owed AS {_select_owed(work, batch)};"
@@ -62,13 +66,31 @@ def _summarise(work: Work, batch: Batch) -> pa.Table:
         + read_sql("summary").replace("{buckets}", _BUCKETS)
     )
     try:
-        with connect() as connection:
+        with connect(among) as connection:
             return fetch(connection, script)
     except duckdb.OutOfMemoryException:
         # Lists cannot spill, and long sketches or many pipeline stages make more than planned for.
-        if batch.first_step == batch.last_step:
+        if batch.first_step == batch.last_step and among == 1:
             raise
-    return pa.concat_tables(_summarise(work, half) for half in batch.halves())
+    if batch.first_step == batch.last_step:
+        return _summarise(work, batch)
+    return pa.concat_tables(_summarise(work, half, among) for half in batch.halves())
+
+
+def _side_by_side(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:
+    """DuckDB has one thread's work in a batch of a few ranks, so several of them run at once."""
+    n_ranks = max((len(each.ranks) for each in work.coverage), default=1)
+    among = max(1, min(n_threads(), len(batches), _RANKS_AT_ONCE // max(n_ranks, 1)))
+    if among == 1:
+        yield from (_summarise(work, batch) for batch in batches)
+        return
+    with ThreadPoolExecutor(among) as pool:
+        running: deque[Future[pa.Table]] = deque()
+        for batch in batches:
+            running.append(pool.submit(_summarise, work, batch, among))
+            if len(running) > among:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
 
 
 def _part(work: Work, batch: Batch) -> Path:
@@ -105,7 +127,7 @@ def do_share(work: Work, batches: list[Batch]) -> None:
 def summarise(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:
     """The summary of each batch, in order."""
     if work.world_size == 1:
-        yield from (_summarise(work, batch) for batch in batches)
+        yield from _side_by_side(work, batches)
         return
     do_share(work, batches[:: work.world_size])
     for batch in batches:

@@ -16,7 +16,7 @@ import pyarrow as pa
 Connection = duckdb.DuckDBPyConnection
 
 # DuckDB spills to disk past this. With what it does not count, a process stays under 4 GB.
-MEMORY_LIMIT = "2500MB"
+MEMORY_MB = 2500
 # Each thread holds a row group's buffers, so a large node's default would break the limit.
 MAX_THREADS = 8
 
@@ -32,17 +32,21 @@ _TYPES = {
 }
 
 
-def _cores() -> int:
+def n_threads() -> int:
     # Not Arrow's count, which torchrun's OMP_NUM_THREADS=1 would hold at one.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(MAX_THREADS, cores or 1)
 
 
-def connect() -> Connection:
-    """An in-memory database that spills outside the run and never fetches an extension."""
+def connect(among: int = 1) -> Connection:
+    """An in-memory database that spills outside the run and never fetches an extension.
+
+    `among` of them, open at once, share the memory and the threads.
+    """
     connection = duckdb.connect(
         config={
-            "memory_limit": MEMORY_LIMIT,
-            "threads": min(MAX_THREADS, _cores()),
+            "memory_limit": f"{MEMORY_MB // among}MB",
+            "threads": -(-n_threads() // among),
             "temp_directory": str(Path(tempfile.gettempdir(), f"distprobe-{uuid.uuid4().hex}")),
             "autoinstall_known_extensions": False,
             # The summary is replaced under its readers, at times within one tick of the clock.

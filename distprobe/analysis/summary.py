@@ -34,7 +34,7 @@ from distprobe.analysis.ledger import (
 from distprobe.format.atomic import atomic_path
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
-from distprobe.format.schema import SUMMARY
+from distprobe.format.schema import SUMMARY, parquet_options
 from distprobe.format.version import footer
 
 _ROW_GROUP = 32_768
@@ -111,7 +111,7 @@ def _interleaved(old: Iterable[pa.Table], new: Iterable[pa.Table]) -> Iterator[p
 def _write(path: Path, run_id: str, tables: Iterable[pa.Table]) -> None:
     schema = SUMMARY.with_metadata(footer(run_id))
     with path.open("wb") as file:
-        with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        with pq.ParquetWriter(file, schema, **parquet_options(SUMMARY)) as writer:
             pending, rows = [], 0
             for table in tables:
                 pending.append(table)

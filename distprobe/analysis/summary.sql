@@ -104,9 +104,11 @@ CREATE TABLE histograms AS
 WITH bins AS (
     SELECT id, unnest(hist_exp) AS bin, unnest(hist_count) AS n
     FROM shards JOIN chosen USING (row_id)
-), sums AS (SELECT id, bin, sum(n)::BIGINT AS n FROM bins GROUP BY id, bin)
-SELECT id, list(bin ORDER BY bin) AS hist_exp, list(n ORDER BY bin) AS hist_count
-FROM sums GROUP BY id;
+), sums AS (SELECT id, bin, sum(n)::BIGINT AS n FROM bins GROUP BY id, bin),
+-- Sorting each list afterwards is several times as fast as `list(... ORDER BY bin)`.
+lists AS (SELECT id, list(bin) AS bins, list(n) AS counts FROM sums GROUP BY id)
+SELECT id, list_sort(bins) AS hist_exp, list_select(counts, list_grade_up(bins)) AS hist_count
+FROM lists;
 
 CREATE TABLE intervals AS
 WITH bins AS (

@@ -1,5 +1,7 @@
 """The columns of a run's Parquet files. They only ever gain nullable columns."""
 
+from typing import Any
+
 import pyarrow as pa
 
 _SHAPE = pa.list_(pa.int64())
@@ -71,6 +73,7 @@ SUMMARY = pa.schema(
     ]
 )
 
+
 CHECKPOINTS = pa.schema(
     [
         ("checkpoint", pa.string()),
@@ -83,3 +86,13 @@ CHECKPOINTS = pa.schema(
         ("unmatched", pa.string()),
     ]
 )
+
+
+def parquet_options(schema: pa.Schema) -> dict[str, Any]:
+    """How shards and the summary are encoded. Numbers seldom repeat, so get no dictionary."""
+    texts = [field.name for field in schema if field.type == pa.string()]
+    return {
+        "compression": "zstd",
+        "use_dictionary": [name for name in texts if name != "fingerprint"],
+        "write_statistics": [field.name for field in schema if not pa.types.is_list(field.type)],
+    }

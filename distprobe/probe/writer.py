@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import RunFolder
-from distprobe.format.schema import SHARDS
+from distprobe.format.schema import SHARDS, parquet_options
 from distprobe.format.version import footer
 from distprobe.probe.copies import write_tensors
 from distprobe.probe.faults import Faults
@@ -31,11 +31,7 @@ _TICK = 1.0
 _LAST_PATIENCE = 5.0
 # With so many rows waiting, the writer converts them without delay.
 _BUSY_ROWS = 10_000
-_PARQUET = {
-    "compression": "zstd",
-    "use_dictionary": [f.name for f in SHARDS if f.type == pa.string() and f.name != "fingerprint"],
-    "write_statistics": [field.name for field in SHARDS if not pa.types.is_list(field.type)],
-}
+_PARQUET = parquet_options(SHARDS)
 
 
 class Writer:

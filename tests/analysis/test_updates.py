@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -47,9 +48,9 @@ def merged_batches(monkeypatch):
     """The steps that this process has merged, and the files that it read for them."""
     done, summarise = [], batches._summarise
 
-    def spy(work, batch):
+    def spy(work, batch, *among):
         done.append((batch.first_step, batch.last_step, sum(f.holds(*batch) for f in work.files)))
-        return summarise(work, batch)
+        return summarise(work, batch, *among)
 
     monkeypatch.setattr(batches, "_summarise", spy)
     return done
@@ -80,7 +81,25 @@ def test_small_batches_give_the_same_summary(tmp_path, expected, monkeypatch, me
     monkeypatch.setattr(ledger, "BATCH_ROWS", 8)
     folder = write_run(tmp_path, steps(0, 1, 2, 3))
     update_summary(folder)
-    assert merged_batches == [(0, 1, 2), (2, 3, 2)]
+    assert sorted(merged_batches) == [(0, 1, 2), (2, 3, 2)]
+    assert read(folder) == expected
+
+
+def test_batches_that_are_merged_at_once_stay_in_order(tmp_path, expected, monkeypatch):
+    def first_is_last(connection, script, fetch=batches.fetch):
+        if "BETWEEN 0 AND 0" in script:
+            assert others_done.wait(60)
+        table = fetch(connection, script)
+        if "BETWEEN 2 AND 2" in script:
+            others_done.set()
+        return table
+
+    others_done = threading.Event()
+    monkeypatch.setattr(ledger, "BATCH_ROWS", 1)
+    monkeypatch.setattr(batches, "n_threads", lambda: 2)
+    monkeypatch.setattr(batches, "fetch", first_is_last)
+    folder = write_run(tmp_path, steps(0, 1, 2, 3))
+    update_summary(folder)
     assert read(folder) == expected
 
 

@@ -52,6 +52,18 @@ def test_the_rows_of_a_step_that_hangs_reach_the_disk(tmp_path, monkeypatch, cap
     assert "activation layers.0" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("size", [5, 2**20 + 5])
+def test_a_first_nan_reaches_the_disk_without_waiting_for_the_interval(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(writer, "FIRST_INTERVAL", 3600.0)
+    monkeypatch.setattr(writer, "LAST_INTERVAL", 3600.0)
+    with attach(Toy(), None, tmp_path, "params") as probe:
+        for value in (1.0, 2.0, torch.nan):
+            probe.log("x", torch.cat([torch.ones(size), torch.tensor([value])]))
+            probe.step()
+        until(lambda: shards(tmp_path, name="x", n_nan=1), "the writer", 60)
+        assert [row["step"] for row in shards(tmp_path, name="x")] == [0, 1, 2]
+
+
 def ddp_job(run_dir, steps=2, first=0):
     model = DistributedDataParallel(Toy())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

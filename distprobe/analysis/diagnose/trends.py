@@ -38,7 +38,7 @@ def _spike(case: Case, limits: Limits) -> Iterator[Finding]:
     sizes = [min(max(row["top_jump"] for row in event), 10) for event in events]
     first = next(e[0] for e, size in zip(events, sizes, strict=True) if size >= max(sizes) / 2)
     bar = (first["level"] + first["high"]) / 2
-    own = first["layout"] == "local" or first["kind"] == "activation"
+    own = first["is_local"] or first["kind"] == "activation"
     ranks = [row["rank"] for row in case.rows("spike_ranks", first, bar=bar)] if own else []
     sign, measure = (-1, "rms") if first["measure"] == "fall" else (1, first["measure"])
     now, usual, extreme = (math.exp(sign * first[key]) for key in ("level", "usual", "high"))
