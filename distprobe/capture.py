@@ -16,12 +16,12 @@ from functools import partial
 from typing import Any
 
 import distprobe
-from distprobe.cli.compose import CONF, compose_config
-from distprobe.cli.config_files import read_yaml
+from distprobe.cli.config.compose import CONF, compose_config
+from distprobe.cli.config.files import read_yaml
+from distprobe.cli.config.overrides import split_script
+from distprobe.cli.config.sections import build
 from distprobe.cli.entrypoint import refuse, run_entrypoint
-from distprobe.cli.overrides import split_script
 from distprobe.cli.run_claim import claimed_run, pinned
-from distprobe.cli.sections import build
 from distprobe.format.errors import ConfigError
 from distprobe.format.selection import PRESETS
 from distprobe.workload.config import JobConfig

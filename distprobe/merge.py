@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from distprobe.cli.config.overrides import list_items
 from distprobe.cli.entrypoint import run_entrypoint
-from distprobe.cli.overrides import list_items
 from distprobe.format.errors import ConfigError
 
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from distprobe.cli.config.sections import build
 from distprobe.cli.entrypoint import is_first_rank, run_entrypoint
-from distprobe.cli.sections import build
 from distprobe.workload.config import TokensConfig
 
 

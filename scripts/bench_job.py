@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bench_tools import TOOLS, interpreter
+from bench_tools import TOOLS, add_cache_flag, interpreter
 
 # The most that distprobe may add to the GPT's step, and the most of each peer's time it may take.
 OVERHEAD_TARGETS = {"default": 0.03, "idle": 0.003}
@@ -223,12 +223,7 @@ def main() -> int:
     parser.add_argument("--model", choices=ROUNDS, default="gpt")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, help="steps that each tool takes")
-    parser.add_argument(
-        "--cache",
-        type=Path,
-        default="~/.cache/distprobe/peers",
-        help="where the peers are installed (default: %(default)s)",
-    )
+    add_cache_flag(parser)
     parser.add_argument("--check", action="store_true", help="exit 1 if a target is missed")
     args = parser.parse_args()
     if args.rounds is not None and args.rounds < 2:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from bench_merge import measure
+from bench_merge import CLI, lists, measure
 
 from distprobe.format.attempts import AttemptRecord, RankRecord, write_attempt, write_rank
 from distprobe.format.folder import RunFolder, create_folder
@@ -24,11 +24,6 @@ from distprobe.format.version import footer
 # Ranks, tensors and steps.
 RUNS = {"wide": (1024, 12, 400), "long": (1, 1000, 10_000)}
 NUMEL, BINS, FILE_ROWS = 1 << 20, 12, 100_000
-
-
-def _lists(values: np.ndarray) -> pa.Array:
-    offsets = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, values.ravel())
 
 
 def _rows(size: tuple[int, int, int], rank: int, steps: range) -> pa.Table:
@@ -45,15 +40,15 @@ def _rows(size: tuple[int, int, int], rank: int, steps: range) -> pa.Table:
     columns = {
         **{field.name: pa.nulls(rows, field.type) for field in SHARDS},
         **{name: pa.repeat(value, rows) for name, value in same.items()},
-        **dict.fromkeys(("shape", "global_shape"), _lists(np.full((rows, 1), NUMEL))),
+        **dict.fromkeys(("shape", "global_shape"), lists(np.full((rows, 1), NUMEL))),
         "name": pa.array([f"layers.{i}" for i in range(n_tensors)]).take(tensor),
         **{"step": step, "seq": tensor, "n_nan": 1 * (here & (step == n_steps * 6 // 7))},
         "n_zero": random.integers(0, 1000, rows),
         "n_neg": random.integers(NUMEL // 3, NUMEL // 2, rows),
         **{"min": low, "max": high, "abs_max": np.maximum(-low, high), "mean": mean, "rms": rms},
         **{"std": np.sqrt(rms**2 - mean**2), "abs_mean": 0.8 * rms, "l2": rms * NUMEL**0.5},
-        "hist_exp": _lists(top[:, None] + np.arange(1 - BINS, 1, dtype=np.int16)),
-        "hist_count": _lists(random.integers(128, 256, (rows, BINS)) << np.arange(BINS)),
+        "hist_exp": lists(top[:, None] + np.arange(1 - BINS, 1, dtype=np.int16)),
+        "hist_count": lists(random.integers(128, 256, (rows, BINS)) << np.arange(BINS)),
     }
     return pa.table(columns).cast(SHARDS)
 
@@ -75,10 +70,10 @@ def benchmark(root: Path, size: tuple[int, int, int]) -> float:
     """Print a line of the table, and return the report's megabytes."""
     if not root.exists():
         generate(create_folder(root), size)
-    measure(["-m", "distprobe", "merge", root])
-    seconds, peak = measure(["-m", "distprobe", "report", root])
+    costs = [measure([*CLI, command, root]) for command in ("merge", "diagnose", "report")]
     megabytes = (root / "report.html").stat().st_size / 1e6
-    cells = [*(f"{n:,}" for n in size), f"{megabytes:.1f}", f"{seconds:.0f}", f"{peak:.1f}"]
+    cells = [*(f"{n:,}" for n in size), f"{megabytes:.1f} MB"]
+    cells += ["{:.0f} s, {:.1f} GB".format(*cost) for cost in costs]
     print(f"| {' | '.join(cells)} |", flush=True)
     return megabytes
 
@@ -88,7 +83,7 @@ def main() -> None:
     parser.add_argument("run", nargs="?", choices=RUNS, help="only this run")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="where to keep the runs")
     args = parser.parse_args()
-    print("| ranks | tensors | steps | MB | seconds | peak GB |\n|---|---|---|---|---|---|")
+    print("| ranks | tensors | steps | the page | merge | diagnose | report |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory(prefix="bench-report-") as scratch:
         names = [args.run] if args.run else RUNS
         sizes = [benchmark(Path(args.keep or scratch, name), RUNS[name]) for name in names]

@@ -1,5 +1,6 @@
 """The tools that bench_job.py times: how each is installed, switched on and read back."""
 
+import argparse
 import csv
 import functools
 import importlib.metadata
@@ -142,6 +143,15 @@ TOOLS = {
     "wandb": Tool("`wandb.watch` 0.32", _wandb, "wandb==0.32.0"),
     "l2": Tool("msprobe 1.1.0 L2", _msprobe_l2, "mindstudio-probe==1.1.0"),
 }
+
+
+def add_cache_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        default="~/.cache/distprobe/peers",
+        help="where the peers are installed (default: %(default)s)",
+    )
 
 
 def interpreter(requirement: str | None, cache: Path) -> str:

@@ -31,9 +31,10 @@ def parts(device: str, cache: str | None) -> dict[str, list[list[str]]]:
         "memory": [["bench_job.py", "memory", *on_device]],
         "peers": [["bench_job.py", "peers", *model, *kept] for model in models],
         "merge": [
-            ["bench_merge.py", "--also", "diagnose", "compare"],
-            ["bench_merge.py", "--ranks", "102", "--split"],
+            ["bench_merge.py"],
+            ["bench_merge.py", "--layout", "ddp", "--local-grads"],
         ],
+        "compare": [["bench_compare.py", "scale"]],
         "checkpoint": [["bench_manifest.py"]],
         "report": [["bench_report.py"]],
     }

@@ -1,10 +1,6 @@
 """Runs msprobe 1.1.0 and distprobe on one DDP job, at each level, and compares their files.
 
-msprobe needs NumPy below 2, so it has an environment of its own, with the torch of this one:
-
-    python -m venv /tmp/msprobe
-    /tmp/msprobe/bin/pip install torch==VERSION mindstudio-probe==1.1.0
-    python scripts/check_msprobe.py /tmp/msprobe/bin/python
+It installs msprobe under --cache, in an environment of its own with the torch of this one.
 """
 
 import argparse
@@ -16,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from bench_tools import TOOLS, add_cache_flag, interpreter
 
 LEVELS = ("L0", "L1", "L2")
 RANKS, STEPS = 2, (0, 2, 3)
@@ -127,7 +124,7 @@ def compare_similarities(python: str, root: Path) -> list[str]:
 
 
 def check(python: str, root: Path) -> list[str]:
-    for tool, interpreter in (("msprobe", python), ("distprobe", sys.executable)):
+    for tool, executable in (("msprobe", python), ("distprobe", sys.executable)):
         for level in LEVELS:
             for seed in SEEDS:
                 dump = root / f"{tool}-{level}-{seed}"
@@ -136,7 +133,7 @@ def check(python: str, root: Path) -> list[str]:
                 config |= {"rank": [], "step": [0, "2-3"]}
                 dump.with_suffix(".json").write_text(json.dumps(config))
         launch = ("-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={RANKS}")
-        _run(interpreter, *launch, __file__, "--train", tool, "--keep", root, python)
+        _run(executable, *launch, __file__, "--train", tool, "--keep", root)
     problems = []
     for level in LEVELS:
         for seed in SEEDS:
@@ -152,7 +149,7 @@ def check(python: str, root: Path) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("python", help="the interpreter that has msprobe")
+    add_cache_flag(parser)
     parser.add_argument("--keep", type=Path, help="a new folder to leave the files in")
     parser.add_argument("--train", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -162,7 +159,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.keep or Path(scratch, "check")).resolve()
         root.mkdir(parents=True)
-        problems = check(args.python, root)
+        problems = check(interpreter(TOOLS["l2"].requirement, args.cache), root)
     print("\n".join(problems) or "distprobe and msprobe agree")
     return int(bool(problems))
 

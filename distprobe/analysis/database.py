@@ -4,11 +4,12 @@ import os
 import re
 import tempfile
 import uuid
+import weakref
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import duckdb
 import pyarrow as pa
@@ -90,6 +91,19 @@ def _glob(path: Path) -> str:
         link.symlink_to(path)
         path = link
     return re.sub(r"[*?\[]", r"[\g<0>]", str(path))
+
+
+class HeldFile:
+    """A file that stays as it is under `path`, while this lives, even if a merge replaces it.
+
+    DuckDB opens a file anew for each query, and within one for its footer and for its rows.
+    """
+
+    def __init__(self, handle: BinaryIO, name: Path) -> None:
+        descriptor = os.dup(handle.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        own = Path("/proc/self/fd", str(descriptor))
+        self.name, self.path = name, own if own.exists() else name
 
 
 def select_files(

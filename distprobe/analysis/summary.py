@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from distprobe.analysis.batches import Work, clear_parts, do_share, select_batch, summarise
 from distprobe.analysis.coverage import Coverage, Records, measure_coverage, read_records
-from distprobe.analysis.database import connect, fetch, read_sql, select_files
+from distprobe.analysis.database import HeldFile, connect, fetch, read_sql, select_files
 from distprobe.analysis.inventory import (
     ShardFile,
     check_footer,
@@ -44,7 +44,7 @@ _ROW_GROUP = 32_768
 class Merged:
     """A summary file, and what it was made from."""
 
-    summary: Path
+    summary: HeldFile
     files: list[ShardFile]
     coverage: list[Coverage]
 
@@ -53,6 +53,7 @@ class Merged:
 class _Earlier:
     """The summary that is there. The open file stays whole even if another merge replaces it."""
 
+    held: HeldFile
     file: pq.ParquetFile
     status: os.stat_result
     ledger: Ledger
@@ -63,7 +64,9 @@ def _open_earlier(folder: RunFolder, stack: ExitStack) -> _Earlier | None:
         handle = stack.enter_context(folder.summary.open("rb"))
         file, status = pq.ParquetFile(handle), os.fstat(handle.fileno())
         if check_footer(file, folder.summary, folder.run_id):
-            return _Earlier(file, status, read_ledger(folder.root, status))
+            return _Earlier(
+                HeldFile(handle, folder.summary), file, status, read_ledger(folder.root, status)
+            )
     return None
 
 
@@ -140,34 +143,37 @@ def _read_through(folder: RunFolder, file: ShardFile) -> ShardFile:
     return sound
 
 
-def _update(work: Work, earlier: _Earlier | None, target: Path, rank: int) -> Merged:
+def _update(work: Work, earlier: _Earlier | None, target: Path, rank: int) -> Merged | None:
     folder, ledger = work.folder, make_ledger(work.files, work.coverage)
     batches = stale_batches(earlier.ledger if earlier else Ledger(), ledger, work.world_size)
     if rank:
         do_share(work, batches[rank :: work.world_size])
-    elif batches or not earlier:
+        return None
+    if batches or not earlier:
         rows = _interleaved(_earlier_rows(earlier, folder.summary), summarise(work, batches))
         with atomic_path(target) as temporary:
             _write(temporary, folder.run_id, rows)
-            status = temporary.stat()
+            with temporary.open("rb") as handle:
+                held, status = HeldFile(handle, target), temporary.stat()
         write_ledger(target.parent, ledger, status)
         clear_parts(folder)
-        return Merged(target, work.files, work.coverage)
-    elif ledger != earlier.ledger:
+        return Merged(held, work.files, work.coverage)
+    if ledger != earlier.ledger:
         write_ledger(target.parent, ledger, earlier.status)
-    return Merged(folder.summary, work.files, work.coverage)
+    return Merged(earlier.held, work.files, work.coverage)
 
 
 def update_summary(
     folder: RunFolder, *, into: Path | None = None, rank: int = 0, world_size: int = 1
-) -> Merged:
+) -> Merged | None:
     """Make the summary current. If it has to change, it is written in the run or else `into`.
 
-    Rank 0 writes it. Any other rank does its share of the steps, and leaves them for rank 0.
+    Rank 0 writes it. Any other rank does its share of the steps, leaves them for rank 0 and
+    gets None.
     """
     target = into / folder.summary.name if into else folder.summary
 
-    def merge(records: Records, files: list[ShardFile]) -> Merged:
+    def merge(records: Records, files: list[ShardFile]) -> Merged | None:
         work = Work(folder, files, measure_coverage(records, files), world_size)
         return _update(work, earlier, target, rank)
 
@@ -188,7 +194,7 @@ def update_summary(
 
 def live_fingerprints(folder: RunFolder, merged: Merged) -> pa.Table | None:
     """What the ranks held at each checkpoint (see saved.sql), or None if no shard says."""
-    summary, tables = select_files([merged.summary], SUMMARY.names[:3], SUMMARY), []
+    summary, tables = select_files([merged.summary.path], SUMMARY.names[:3], SUMMARY), []
     with connect() as connection:
         saves = f"SELECT DISTINCT attempt, step FROM ({summary}) WHERE kind = 'saved_param'"
         for attempt, step in sorted(connection.execute(saves).fetchall()):

@@ -15,10 +15,8 @@ from distprobe.checkpoint.problems import (
     Problem,
     Unreadable,
     corrupt,
-    count,
     parsing,
     recording,
-    some,
     truncated,
 )
 from distprobe.checkpoint.safetensors_file import is_safetensors, read_safetensors
@@ -28,6 +26,7 @@ from distprobe.checkpoint.window import Window, open_window
 from distprobe.checkpoint.zip_file import read_archive
 from distprobe.format.errors import InputError
 from distprobe.format.text import read_text
+from distprobe.format.wording import count, some
 
 # Views may repeat a storage, and an expanded tensor has more elements than bytes.
 MAX_EXPANSION = 16

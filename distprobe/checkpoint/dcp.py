@@ -13,10 +13,8 @@ from distprobe.checkpoint.pickles import attributes
 from distprobe.checkpoint.problems import (
     Problem,
     corrupt,
-    count,
     parsing,
     recording,
-    some,
     truncated,
     unsupported,
 )
@@ -32,6 +30,7 @@ from distprobe.checkpoint.stored import (
 )
 from distprobe.checkpoint.torch_file import next_pickle, read_torch_file
 from distprobe.checkpoint.window import Window, open_window
+from distprobe.format.wording import count, some
 
 # A save without collectives leaves one for each rank.
 METADATA = re.compile(r"(__\d+)?\.metadata")

@@ -14,9 +14,10 @@ from distprobe.checkpoint.manifest import (
     read_manifest,
 )
 from distprobe.checkpoint.pairing import pair_tensors
-from distprobe.checkpoint.problems import Problem, recording, some
+from distprobe.checkpoint.problems import Problem, recording
 from distprobe.checkpoint.stored import Stored
 from distprobe.format.errors import InputError
+from distprobe.format.wording import some
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,10 @@ from distprobe.checkpoint.manifest import (
     FileRecord,
     TensorRecord,
 )
-from distprobe.checkpoint.problems import Problem, corrupt, recording, some
+from distprobe.checkpoint.problems import Problem, corrupt, recording
 from distprobe.checkpoint.roles import weight_keys
 from distprobe.checkpoint.stored import Checksum, Stored
+from distprobe.format.wording import some
 
 MAX_THREADS = 8
 # Large, because a thread waits for the GIL between reads.

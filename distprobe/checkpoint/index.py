@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from distprobe.checkpoint.problems import Problem, corrupt, count, some
+from distprobe.checkpoint.problems import Problem, corrupt
 from distprobe.format.text import read_json
+from distprobe.format.wording import count, some
 
 MAX_JSON = 100_000_000
 _NUMBERED = re.compile(r"-(\d{5})-of-(\d{5})(?=\.[^/]*$)")

@@ -22,13 +22,13 @@ from distprobe.checkpoint.manifest import (
     manifest_json,
     read_manifest,
 )
-from distprobe.checkpoint.problems import count, some
 from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import read_ranks
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
 from distprobe.format.schema import CHECKPOINTS
 from distprobe.format.version import footer
+from distprobe.format.wording import count, some
 
 _Row = dict[str, Any]
 _Save = tuple[str, int, int]

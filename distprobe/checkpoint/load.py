@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distprobe.checkpoint.contents import open_checkpoint
-from distprobe.checkpoint.problems import Problem, recording, some
+from distprobe.checkpoint.problems import Problem, recording
 from distprobe.checkpoint.roles import is_standard_file, is_state_file, weight_keys
 from distprobe.checkpoint.stored import Stored
 from distprobe.format.errors import DistprobeWarning, InputError
+from distprobe.format.wording import some
 
 if TYPE_CHECKING:
     import torch

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from distprobe.checkpoint.manifest import TensorRecord
-from distprobe.checkpoint.problems import count, some
 from distprobe.checkpoint.roles import is_neutral, is_token_table, prefixes
 from distprobe.format.names import unwrapped
+from distprobe.format.wording import count, some
 
 _Named = dict[str, TensorRecord]
 _HEADS = ("lm_head", "head", "output", "embed_out", "decoder")

@@ -1,6 +1,6 @@
 """What can be wrong with a checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -78,13 +78,3 @@ def recording(problems: list[Problem], path: str) -> Iterator[None]:
     except OSError as error:
         message = f"cannot be read: {error.strerror or error}; check its permissions and its disk"
         problems.append(Problem("unreadable", path, message))
-
-
-def some(names: Sequence[str], limit: int = 3) -> str:
-    """The first few of `names`, for a message."""
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(name[:200] for name in names[:limit]) + more
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -7,9 +7,10 @@ from pathlib import PurePosixPath
 
 from distprobe.checkpoint.contents import Contents
 from distprobe.checkpoint.manifest import CheckpointRecord, TensorRecord
-from distprobe.checkpoint.problems import Problem, count
+from distprobe.checkpoint.problems import Problem
 from distprobe.checkpoint.roles import is_state_file
 from distprobe.format.names import unwrapped
+from distprobe.format.wording import count
 
 # A mask blocks with -inf, and a quantisation observer starts from ±inf.
 _MAY_BE_INFINITE = re.compile(r"mask|^(min|max)_vals?$", re.I)

@@ -11,9 +11,10 @@ from distprobe.checkpoint.contents import Contents, open_checkpoint
 from distprobe.checkpoint.distance import estimate
 from distprobe.checkpoint.hashing import hash_checkpoint
 from distprobe.checkpoint.manifest import CheckpointRecord, TensorRecord, read_manifest
-from distprobe.checkpoint.problems import Problem, some
+from distprobe.checkpoint.problems import Problem
 from distprobe.checkpoint.vocabulary import vocabulary_problems
 from distprobe.format.errors import InputError
+from distprobe.format.wording import some
 
 
 @dataclass(frozen=True)

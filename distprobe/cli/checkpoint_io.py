@@ -9,8 +9,9 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from distprobe.checkpoint.manifest import CheckpointRecord
-from distprobe.cli.output import count, printable
+from distprobe.cli.output import printable
 from distprobe.format.errors import ConfigError
+from distprobe.format.wording import count
 
 # Lightning names its files `epoch=1-step=9.ckpt`.
 _LIGHTNING_NAME = re.compile(r"\w+=-?\d[^/]*\.ckpt")

@@ -15,11 +15,12 @@ from distprobe.analysis.compare.runs import compare_runs
 from distprobe.analysis.export import check_outside_data
 from distprobe.analysis.msprobe.dump import Dump, find_dump
 from distprobe.analysis.msprobe.similarities import write_similarities
-from distprobe.analysis.run import Run, read_run
-from distprobe.cli.comparison import print_comparison
+from distprobe.analysis.reader import Reader, read_run
+from distprobe.cli.compare_text import print_comparison
 from distprobe.cli.output import jsonable
-from distprobe.cli.overview import Line, shell_path
+from distprobe.cli.overview import Line
 from distprobe.format.errors import ConfigError
+from distprobe.format.wording import shell_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,7 @@ def _names(rules: list[str]) -> dict[str, str]:
     return {old: new for old, _, new in (rule.rpartition("=") for rule in rules)}
 
 
-def _root(source: Run | Dump) -> Path:
+def _root(source: Reader | Dump) -> Path:
     return source.root if isinstance(source, Dump) else source.folder.root
 
 
@@ -70,7 +71,7 @@ def _compare(args: argparse.Namespace) -> tuple[Comparison, list[Line]]:
         if len(attempts) < 2:
             raise ConfigError(f"{args.a} has no second attempt to compare; give another run as B")
     for source in (a, b):
-        if args.output and isinstance(source, Run):
+        if args.output and isinstance(source, Reader):
             check_outside_data(source.folder, args.output)
     chosen = (attempts[0], attempts[1])
     return compare_runs(a, b, args.tolerance, names, args.exclude, args.step, chosen), [

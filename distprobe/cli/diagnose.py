@@ -5,10 +5,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 
-from distprobe.analysis.diagnose import THRESHOLDS, Diagnosis, Finding, check_thresholds
-from distprobe.analysis.run import read_run
-from distprobe.cli.output import WIDTH, count, print_json, printable, say
+from distprobe.analysis.diagnose import THRESHOLDS, Diagnosis, Finding, check_thresholds, diagnose
+from distprobe.analysis.reader import read_run
+from distprobe.cli.output import WIDTH, print_json, printable, say
 from distprobe.format.errors import ConfigError
+from distprobe.format.wording import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +73,7 @@ def _print(diagnosis: Diagnosis, path: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     thresholds = _thresholds(args.set)
-    diagnosis = read_run(args.run).diagnose(thresholds)
+    diagnosis = diagnose(read_run(args.run), thresholds)
     if args.json:
         print_json(diagnosis.as_json())
     else:

@@ -6,9 +6,9 @@ from typing import Any
 
 from distprobe.checkpoint.diff import Change, Difference, diff, read_side
 from distprobe.checkpoint.listing import require
-from distprobe.checkpoint.problems import some
 from distprobe.cli.checkpoint_io import extent, labelled, warn
-from distprobe.cli.output import count, number, print_json, print_table, say
+from distprobe.cli.output import number, print_json, print_table, say
+from distprobe.format.wording import count, some
 
 _SHOWN = 20
 _SIDES = {"changed": "differ", "only_a": "only in A", "only_b": "only in B"}

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from omegaconf import OmegaConf
 
-from distprobe.cli.compose import CONF, compose_config, config_files, group_options
+from distprobe.cli.config.compose import CONF, compose_config, config_files, group_options
 from distprobe.format.errors import ConfigError, DistprobeError, NonFiniteError
 
 Job = Callable[[dict[str, Any]], int]

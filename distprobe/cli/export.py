@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from distprobe.analysis.export import FORMATS, export_run
-from distprobe.analysis.run import read_run
-from distprobe.cli.output import count, say
-from distprobe.cli.overview import shell_path
+from distprobe.analysis.reader import read_run
+from distprobe.cli.output import say
+from distprobe.format.wording import count, shell_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,6 @@ def run(args: argparse.Namespace) -> int:
     opened, output = read_run(args.run), args.output.expanduser()
     exported = export_run(opened, args.format, output)
     say(f"wrote {count(len(exported.files), 'file')} to {shell_path(output)}")
-    left_out = [f"left out {path}: it {problem}" for path, problem in opened.unreadable.items()]
-    for note in (*exported.notes, *left_out):
+    for note in (*exported.notes, *opened.left_out()):
         say(note, "yellow")
     return 0

@@ -16,9 +16,9 @@ from distprobe.cli.checkpoint_io import extent, labelled, warn
 from distprobe.cli.output import print_table, say
 from distprobe.format.atomic import atomic_path
 from distprobe.format.errors import ConfigError
+from distprobe.format.names import WEIGHT_SUFFIXES
 
 _FORMATS = {"json": manifest_json, "markdown": markdown, "sha256sum": checksum_lines}
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".distcp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def _prepare(output: Path, inputs: Sequence[Path]) -> None:
         target.is_relative_to(path.resolve()) or output.resolve() == path.resolve()
         for path in inputs
     )
-    precious = hashed or output.suffix in _WEIGHT_SUFFIXES
+    precious = hashed or output.suffix in WEIGHT_SUFFIXES
     if precious and output.is_file() and not _is_replaceable(output):
         raise ConfigError(f"--output {output} would overwrite a checkpoint's file; name another")
     with suppress(OSError):

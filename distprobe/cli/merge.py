@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distprobe.analysis.gather import gather_run
-from distprobe.analysis.run import Run
+from distprobe.analysis.reader import Reader
 from distprobe.analysis.summary import live_fingerprints, update_summary
-from distprobe.cli.overview import Line, describe, print_lines, shell_path
+from distprobe.cli.overview import Line, describe, print_lines
 from distprobe.format.errors import ConfigError, InputError
+from distprobe.format.wording import shell_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def merge_run(
             " `distprobe show`"
         )
     merged = update_summary(folder, rank=rank, world_size=world_size)
-    if rank:
+    if merged is None:
         return 0
     notes = []
     if saved := live_fingerprints(folder, merged):
@@ -52,7 +53,7 @@ def merge_run(
         from distprobe.checkpoint.live import check_checkpoints
 
         notes = check_checkpoints(folder, saved)
-    result, path = Run(folder, merged), shell_path(folder.root)
+    result, path = Reader(folder, merged), shell_path(folder.root)
     written = (folder.summary, folder.checkpoint_table, folder.manifests, folder.shards)
     files = ", ".join(p.name + "/" * p.is_dir() for p in written if p.exists())
     print_lines(

@@ -47,11 +47,6 @@ def number(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
-def count(amount: int, noun: str) -> str:
-    """`1 rank`, `1,024 ranks`."""
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def print_table(
     header: Sequence[str],
     rows: Iterable[Sequence[str]],

@@ -1,17 +1,15 @@
 """The lines that `merge` and `show` both print: what a run holds, and what is wrong with it."""
 
-import shlex
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from distprobe.analysis.coverage import Coverage, RankCoverage
 from distprobe.analysis.database import read_sql
-from distprobe.analysis.run import Run
-from distprobe.cli.output import WIDTH, count, number, printable, say
-from distprobe.format.ranges import format_numbers
+from distprobe.analysis.reader import Reader
+from distprobe.cli.output import WIDTH, number, printable, say
+from distprobe.format.wording import count, numbered, shell_path
 
 _MOST_LINES = 8
 
@@ -24,26 +22,12 @@ class Line(NamedTuple):
     bad: bool = False
 
 
-def shell_path(path: Path) -> str:
-    """`path` as one would type it here."""
-    near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return shlex.quote(f"./{near}" if str(near).startswith("-") else str(near))
-
-
-def _ranks(ranks: Iterable[int]) -> str:
-    ranks = list(ranks)
-    text = format_numbers(ranks)
-    if len(text) > 40:
-        text = f"{text[: text.rindex(',', 0, 30)]},... ({len(ranks)} in all)"
-    return f"rank{'s' * (len(ranks) != 1)} {text}"
-
-
 def step_span(first: int, last: int) -> str:
     """`3`, or `3-7`."""
     return str(first) if first == last else f"{first}-{last}"
 
 
-def _contents(run: Run, coverage: list[Coverage]) -> Iterator[Line]:
+def _contents(run: Reader, coverage: list[Coverage]) -> Iterator[Line]:
     facts = run.sql(read_sql("overview")).to_pylist()[0]
     if not facts["n_rows"]:
         yield Line("steps", "none captured")
@@ -98,16 +82,18 @@ def _coverage(coverage: Coverage, label: str) -> Iterator[Line]:
             endings[_ending(rank)].append(rank.rank)
     # The few ranks that differ from the rest are the ones to look at.
     for ending, ranks in sorted(endings.items(), key=lambda item: len(item[1])):
-        yield Line(label, f"{_ranks(ranks)} {ending}", ending != "finished")
+        yield Line(label, f"{numbered('rank', ranks)} {ending}", ending != "finished")
     if left_out := [rank.rank for rank in coverage.ranks if not rank.selected]:
-        yield Line(label, f"{_ranks(left_out)} not selected")
+        yield Line(label, f"{numbered('rank', left_out)} not selected")
     for what, amounts in (
         ("dropped by", {rank.rank: rank.rows_dropped for rank in coverage.ranks}),
         ("in no readable shard, written by", {r.rank: r.rows_lost for r in coverage.ranks}),
     ):
         if ranks := [rank for rank, amount in amounts.items() if amount]:
             yield Line(
-                "lost", f"{count(sum(amounts.values()), 'row')} {what} {_ranks(ranks)}", True
+                "lost",
+                f"{count(sum(amounts.values()), 'row')} {what} {numbered('rank', ranks)}",
+                True,
             )
 
 
@@ -115,10 +101,10 @@ def _warnings(coverage: Coverage) -> Iterator[Line]:
     for pattern in coverage.unmatched_patterns:
         yield Line("warning", f"the pattern {pattern!r} matched no name on any rank", True)
     for warning, ranks in coverage.warnings.items():
-        yield Line("warning", f"{_ranks(ranks)}: {warning}", True)
+        yield Line("warning", f"{numbered('rank', ranks)}: {warning}", True)
 
 
-def _checkpoints(run: Run) -> Iterator[Line]:
+def _checkpoints(run: Reader) -> Iterator[Line]:
     checked = run.sql(read_sql("checked")).to_pylist()
     if sound := [c for c in checked if c["n_match"] == c["n"]]:
         names = sound[0]["checkpoint"] if len(sound) == 1 else f"{len(sound)} checkpoints"
@@ -140,7 +126,7 @@ def _checkpoints(run: Run) -> Iterator[Line]:
         yield Line("checkpoints", f"{names} unchecked; to check, run: {command}")
 
 
-def describe(run: Run, *, every_attempt: bool) -> Iterator[Line]:
+def describe(run: Reader, *, every_attempt: bool) -> Iterator[Line]:
     """The run in a few lines. Coverage and warnings are the last attempt's, or every attempt's."""
     coverage = run.coverage()
     yield from _contents(run, coverage)

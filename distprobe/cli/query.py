@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from distprobe.analysis.run import read_run
+from distprobe.analysis.reader import read_run
 from distprobe.cli.output import jsonable, print_csv, print_json, print_table, printable
-from distprobe.cli.overview import shell_path
+from distprobe.format.wording import shell_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def _distinct(names: list[str]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     opened = read_run(args.run)
     table = opened.sql(args.sql)
-    notes = [f"left out {path}: it {problem}" for path, problem in opened.unreadable.items()]
+    notes = opened.left_out()
     if "checkpoints" in args.sql.lower() and opened.unchecked_checkpoints():
         command = f"distprobe merge {shell_path(opened.folder.root)}"
         notes.append(f"some checkpoints are unchecked; to check them, run: {command}")

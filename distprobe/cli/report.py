@@ -5,14 +5,16 @@ import os
 import tempfile
 from pathlib import Path
 
-from distprobe.analysis.diagnose.findings import Diagnosis
+from distprobe.analysis.compare.runs import compare_runs
+from distprobe.analysis.diagnose import Diagnosis, diagnose
 from distprobe.analysis.export import check_outside_data
+from distprobe.analysis.reader import Reader, read_run
 from distprobe.analysis.report.page import Against, Contents, is_report, render
-from distprobe.analysis.run import Run, read_run
-from distprobe.cli.output import count, say
-from distprobe.cli.overview import describe, shell_path
+from distprobe.cli.output import say
+from distprobe.cli.overview import describe
 from distprobe.format.atomic import atomic_path
 from distprobe.format.errors import ConfigError, InputError
+from distprobe.format.wording import count, shell_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +32,7 @@ def _default_path(root: Path) -> Path:
     return folder / f"{root.name}-report.html"
 
 
-def _destination(opened: Run, output: Path | None) -> Path:
+def _destination(opened: Reader, output: Path | None) -> Path:
     path = output.expanduser() if output else _default_path(opened.folder.root)
     path = path / "report.html" if path.is_dir() else path
     check_outside_data(opened.folder, path)
@@ -49,9 +51,9 @@ def _names(ours: Path, theirs: Path) -> tuple[str, str]:
     return str(Path(*ours.parts[-depth:])), str(Path(*theirs.parts[-depth:]))
 
 
-def _against(opened: Run, other: Run, name: str) -> Against:
+def _against(opened: Reader, other: Reader, name: str) -> Against:
     try:
-        return Against(other, name, opened.compare(other))
+        return Against(other, name, compare_runs(opened, other))
     except InputError as error:
         # The run's own pictures, and both losses, are still worth having.
         return Against(other, name, None, str(error))
@@ -67,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         name, other_name = _names(opened.folder.root, other.folder.root)
         against = _against(opened, other, other_name)
     try:
-        diagnosis, problem = opened.diagnose(), ""
+        diagnosis, problem = diagnose(opened), ""
     except InputError as error:
         diagnosis, problem = Diagnosis((), ()), str(error)
     lines = list(dict.fromkeys(describe(opened, every_attempt=True)))

@@ -9,12 +9,14 @@ from typing import Any
 from rich.cells import cell_len
 
 from distprobe.analysis.database import read_sql
-from distprobe.analysis.run import Run, read_run, where
-from distprobe.cli.output import WIDTH, count, print_table, printable, say
-from distprobe.cli.overview import Line, describe, print_lines, shell_path, step_span
+from distprobe.analysis.filters import where
+from distprobe.analysis.reader import Reader, read_run
+from distprobe.cli.output import WIDTH, print_table, printable, say
+from distprobe.cli.overview import Line, describe, print_lines, step_span
 from distprobe.format.errors import suggest
 from distprobe.format.patterns import parse_patterns
 from distprobe.format.schema import SUMMARY
+from distprobe.format.wording import count, shell_path
 
 Trend = dict[str, Any]
 
@@ -136,12 +138,12 @@ def _share(sizes: Sequence[int]) -> int:
     return most
 
 
-def _distinct(opened: Run, column: str) -> list[str]:
+def _distinct(opened: Reader, column: str) -> list[str]:
     found = opened.sql(f"SELECT DISTINCT {column} FROM summary ORDER BY 1")
     return list(found[column].to_pylist())
 
 
-def _filters(opened: Run, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
+def _filters(opened: Reader, args: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     """The filters that the flags ask for, and a remark on each word that matches nothing."""
     filters = {key: vars(args)[key] for key in ("step", "attempt") if vars(args)[key] is not None}
     remarks = []

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from distprobe.checkpoint.verify import Verdict, verify
 from distprobe.cli.checkpoint_io import extent, labelled, warn
-from distprobe.cli.output import count, print_json, say
+from distprobe.cli.output import print_json, say
+from distprobe.format.wording import count
 
 _SHOWN = 10
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import InputError
@@ -66,13 +66,22 @@ class RankRecord:
 _Record = TypeVar("_Record", AttemptRecord, RankRecord)
 
 
+def _json_types(kind: Any) -> Any:
+    """What `isinstance` takes for a field's type, without looking inside lists and dicts."""
+    if get_origin(kind) in (list, dict):
+        return get_origin(kind)
+    return int | float if kind is float else kind
+
+
 def _read(kind: type[_Record], paths: list[Path]) -> list[_Record]:
     """Records from the readable `paths`. A rank whose record is damaged shows as having none."""
-    known = {column.name for column in fields(kind)}
+    types = {column.name: _json_types(column.type) for column in fields(kind)}
     records = []
     for path in sorted(paths):
         with suppress(InputError, TypeError, AttributeError):
-            records.append(kind(**{k: v for k, v in read_json(path).items() if k in known}))
+            known = {key: value for key, value in read_json(path).items() if key in types}
+            if all(isinstance(value, types[key]) for key, value in known.items()):
+                records.append(kind(**known))
     return records
 
 

@@ -59,6 +59,11 @@ class RunFolder:
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
 
+def export_receipt(output: Path, form: str) -> Path:
+    """The file in which an export names its run and lists what it wrote."""
+    return output / f".distprobe-{form}.json"
+
+
 def open_folder(path: str | Path) -> RunFolder:
     """The run at `path`."""
     root = Path(path).expanduser().resolve()

@@ -1,11 +1,13 @@
 """msprobe's config.json, as far as its gradient probe reads it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from distprobe.format.errors import ConfigError, InputError, suggest
+from distprobe.format.folder import export_receipt, open_folder
 from distprobe.format.ranges import ALL, Ranges, parse_ranges
 from distprobe.format.text import read_json
 
@@ -83,6 +85,22 @@ def _parse(document: Any) -> MsprobeConfig:
         level,
         tuple(names),
         _bounds(task.get("bounds", list(DEFAULT_BOUNDS))),
+    )
+
+
+def check_dump_path(dump_path: Path, run_dir: str | None) -> None:
+    """Refuse, before the job starts, a folder that the export at its end would not write to."""
+    if dump_path.exists() and not dump_path.is_dir():
+        raise ConfigError(f"msprobe_config: dump_path {dump_path} is a file; name a folder")
+    if not any(dump_path.glob("rank*/grad_summary_*.csv")):
+        return
+    with suppress(InputError, LookupError, TypeError):
+        exported = read_json(export_receipt(dump_path, "msprobe"))["run_id"]
+        if run_dir is not None and open_folder(run_dir).run_id == exported:
+            return
+    raise ConfigError(
+        f"msprobe_config: dump_path {dump_path} holds another job's files, which are never "
+        "replaced; move it, or give this job its own dump_path"
     )
 
 

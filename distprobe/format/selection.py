@@ -36,6 +36,8 @@ PRESETS = {
     "all": tuple(name for name in PROBES if name != "reference"),
 }
 DEFAULT_PROBES = ("grads", "activations")
+# Every run has these kinds of row, whatever it was asked to capture.
+ALWAYS_ON = ("logged", "saved_param")
 SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
 # What each of msprobe's levels needs.
 GRAD_LEVELS = {"L0": "md5", "L1": "directions", "L2": "directions"}

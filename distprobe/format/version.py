@@ -12,10 +12,10 @@ def footer(run_id: str) -> dict[bytes, bytes]:
     return {VERSION_KEY: str(FORMAT_VERSION).encode(), RUN_ID_KEY: run_id.encode()}
 
 
-def check_version(version: int, source: object) -> None:
+def check_version(version: int, source: object, latest: int = FORMAT_VERSION) -> None:
     """Refuse a file that a later distprobe wrote."""
-    if version > FORMAT_VERSION:
+    if version > latest:
         raise InputError(
             f"{source} has format version {version}, and this distprobe reads up to "
-            f"{FORMAT_VERSION}; upgrade distprobe"
+            f"{latest}; upgrade distprobe"
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from distprobe.format.wording import some
 from distprobe.probe import torch_private
 from distprobe.probe.collector import Collector
 from distprobe.probe.hooks import Call, Found, HookSet, ModuleHook, outputs
@@ -186,7 +187,7 @@ class Activations(Collector):
         cause = "the job did not call them, or called their forward() directly"
         if torch_private.has_compiled():
             cause += "; if they were compiled and run before attach, call torch.compiler.reset()"
-        names = ", ".join(silent[:5]) + (f" and {len(silent) - 5} more" if len(silent) > 5 else "")
+        names = some(silent, 5)
         self.session.faults.warn(
             f"silent {len(silent)}", f"the hooks on {names} never fired in a captured step: {cause}"
         )

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from distprobe.format.errors import ConfigError
+from distprobe.probe.closing import merge_if_last
 from distprobe.probe.discovery import Discovery
 from distprobe.probe.launch import current_launch
 from distprobe.probe.layouts import Layout, is_dtensor, plain
@@ -156,8 +157,8 @@ class Probe:
         session.faults.raise_deferred()
         if answered and not (quiet or silence or self._settings.list_names):
             # A script's standard output is its own.
-            merge = session.faults.guarded("merge", session.output.merge_if_last)
-            merge(2 if self._discovers else 1)
+            merge = session.faults.guarded("merge", merge_if_last)
+            merge(session.output, self._settings, 2 if self._discovers else 1)
 
     def _close_at_exit(self) -> None:
         crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")

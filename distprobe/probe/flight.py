@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distprobe.format.selection import ALWAYS_ON
 from distprobe.probe.rows import Finished
 
 # The rows that are held, whatever the number of steps: about 150 MB.
@@ -16,7 +17,7 @@ MAX_HELD_ROWS = 250_000
 # How many earlier values a tensor needs before one can be called a spike.
 _MIN_HISTORY = 3
 _HISTORY = 16
-_ALWAYS_WRITTEN = pa.array(["logged", "saved_param"])
+_ALWAYS_WRITTEN = pa.array(ALWAYS_ON)
 _JUDGED = ("kind", "name", "slot", "rms", "n_nan", "n_inf", "loss_scale")
 
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from distprobe.probe import torch_private
-from distprobe.stats import Region
-
-Spans = tuple[tuple[int, int], ...]
+from distprobe.stats import Region, Spans
 
 
 @dataclass(frozen=True)

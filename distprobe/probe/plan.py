@@ -8,6 +8,7 @@ from typing import NoReturn
 from distprobe.format.errors import ConfigError
 from distprobe.format.patterns import Pattern
 from distprobe.format.selection import Selection
+from distprobe.format.wording import count
 from distprobe.probe.survey import Model
 
 
@@ -68,6 +69,5 @@ def list_names(selections: Sequence[Selection], models: Sequence[Model], rank: i
     if rank == models[0].topology.first_rank:
         for selection in selections:
             names = [name for model in models for name in model.chosen(selection)]
-            count = f"{len(names)} name{'' if len(names) == 1 else 's'}"
-            print(f"{selection.probe}: {count}", *names, sep="\n  ", flush=True)
+            print(f"{selection.probe}: {count(len(names), 'name')}", *names, sep="\n  ", flush=True)
     raise SystemExit(0)

@@ -1,13 +1,13 @@
 """What it takes to run a step again: the random state, and stopping before the weights are lost."""
 
 import random
-import shlex
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distprobe.format.errors import NonFiniteError
+from distprobe.format.wording import shell_path
 from distprobe.probe.collector import Collector, Update
 from distprobe.probe.recorder import quietly
 from distprobe.probe.rows import Item
@@ -56,5 +56,5 @@ class StopOnNan(Collector):
         raise NonFiniteError(
             f"step {step}, rank {rank}: the gradient of {name} is not finite, so stop_on_nan ends "
             "the job before the update; to find where it began, run: "
-            f"distprobe diagnose {shlex.quote(session.output.shown_path())}"
+            f"distprobe diagnose {shell_path(session.output.folder.root)}"
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distprobe.format.errors import ConfigError, suggest
-from distprobe.format.msprobe import DEFAULT_BOUNDS, MsprobeConfig, read_config
+from distprobe.format.msprobe import DEFAULT_BOUNDS, MsprobeConfig, check_dump_path, read_config
 from distprobe.format.names import unwrapped
 from distprobe.format.patterns import parse_patterns
 from distprobe.format.ranges import parse_ranges
@@ -21,7 +21,7 @@ from distprobe.format.selection import (
     parse_selections,
 )
 from distprobe.probe.flight import FlightOptions
-from distprobe.probe.launch import current_launch
+from distprobe.probe.launch import current_launch, restart_count
 from distprobe.probe.topology import Declared, parse_declared
 from distprobe.stats import StatsOptions
 
@@ -139,6 +139,9 @@ def _parse(
     check_ranks(selections, launch.world_size)
     if run_dir is not None and not (isinstance(run_dir, str | os.PathLike) and str(run_dir)):
         raise ConfigError(f"run_dir is {run_dir!r}; it takes the path of a folder")
+    # A job that restarts with no run_dir goes back to a run that has no name yet.
+    if msprobe and not (restart_count() or parse_flag("list_names", list_names)):
+        check_dump_path(msprobe.dump_path, None if run_dir is None else os.fspath(run_dir))
     stats = StatsOptions(
         parse_flag("histogram", histogram), _count("sketch", sketch), _bounds(bounds)
     )

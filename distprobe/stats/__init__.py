@@ -2,7 +2,7 @@
 
 from distprobe.stats.meter import Meter, Readings, measure, tensor_stats
 from distprobe.stats.options import StatsOptions
-from distprobe.stats.pieces import Piece, Region
+from distprobe.stats.pieces import Piece, Region, Spans
 from distprobe.stats.result import TensorStats, combine
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Piece",
     "Readings",
     "Region",
+    "Spans",
     "StatsOptions",
     "TensorStats",
     "combine",

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from distprobe.format.digest import sha256_of
 from distprobe.workload import batches
 from distprobe.workload.batches import Cursor
 from distprobe.workload.config import Schedule
 from distprobe.workload.corpus import Split
-from distprobe.workload.hashing import file_sha256
 from distprobe.workload.token_files import SplitEntry, text_bytes
 from distprobe.workload.tokenizer import Tokenizer
 
@@ -64,7 +64,7 @@ def _decoded_records(subject: Subject) -> Iterator[str]:
 
 
 def file_hash(subject: Subject) -> Verdict:
-    found, recorded = file_sha256(subject.folder / subject.entry.file), subject.entry.sha256
+    found, recorded = sha256_of(subject.folder / subject.entry.file), subject.entry.sha256
     relation = "as in the manifest" if found == recorded else f"the manifest has {recorded[:12]}"
     return Verdict(found == recorded, f"SHA-256 {found[:12]}, {relation}", {"sha256": found})
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.text import read_json
+from distprobe.format.wording import some
 from distprobe.workload.config import GptSizes, HfModel, ModelChoice, ModelSource, TargetModel
 from distprobe.workload.gpt import GPT
 from distprobe.workload.hub import transformers_loading
@@ -93,9 +94,7 @@ def find_origin(source: ModelSource) -> Origin:
 
 
 def _listed(names: Iterable[str]) -> str:
-    names = sorted(names)
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
+    return some(sorted(names), _LISTED)
 
 
 def _check_keys(

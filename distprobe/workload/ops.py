@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from shlex import quote
 from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
 
 import distprobe
+from distprobe.format.attempts import read_ranks
 from distprobe.format.errors import ConfigError
+from distprobe.format.folder import open_folder
+from distprobe.format.wording import count, shell_path
 from distprobe.workload.config import Count, Limits, Seed
 from distprobe.workload.job import Attach
 from distprobe.workload.ops_cases import Case, cases
@@ -75,26 +77,25 @@ class _Suite(nn.Module):
             weight.grad = self._draw(weight.shape, weight.dtype)
 
 
-def _report(run_dir: Path, world: World) -> int:
-    run = distprobe.open_run(run_dir)
-    attempt = run.coverage()[-1]
+def _report(run_dir: Path, attempt: int, world: World) -> int:
+    run, records = distprobe.open_run(run_dir), read_ranks(open_folder(run_dir), attempt)
     (checked,) = run.sql(
         "SELECT count(DISTINCT name) AS names, count(DISTINCT rank) AS ranks, max(error_ratio) AS "
         "worst FROM shards WHERE kind = 'reference_error' AND attempt = $attempt",
-        {"attempt": attempt.attempt},
+        {"attempt": attempt},
     ).to_pylist()
     found = [f for root in run.diagnose().findings for f in (root, *root.consequences)]
-    wrong = [f for f in found if f.rule == "wrong_result" and f.attempt == attempt.attempt]
+    wrong = [f for f in found if f.rule == "wrong_result" and f.attempt == attempt]
     for finding in wrong:
         world.say(f"WRONG: {finding.message}")
-    unchecked = {name: why for record in attempt.records for name, why in record.skipped.items()}
+    unchecked = {name: why for record in records for name, why in record.skipped.items()}
     for name, why in unchecked.items():
         world.say(f"UNCHECKED: {name}: {why}")
-    ranks = f"{checked['ranks']} rank{'s' * (checked['ranks'] != 1)}"
+    ranks = count(checked["ranks"], "rank")
     if wrong or unchecked or not checked["names"]:
         world.say(
             f"{checked['names']} operations were checked on {ranks}; "
-            f"next, run: distprobe diagnose {quote(str(run_dir))}"
+            f"next, run: distprobe diagnose {shell_path(run_dir)}"
         )
         return 1
     world.say(
@@ -115,4 +116,4 @@ def run_ops(config: OpsConfig, attach: Attach, world: World) -> int:
             optimizer.step()
     # Every rank's rows are on disk once all have come this far.
     world.gather(None)
-    return world.on_first_rank(lambda: _report(probe.run_dir, world))
+    return world.on_first_rank(lambda: _report(probe.run_dir, probe.attempt, world))

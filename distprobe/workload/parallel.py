@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from distprobe.format.errors import ConfigError
+from distprobe.format.wording import count
 from distprobe.workload.config import Layout
 from distprobe.workload.gpt import GPT
 from distprobe.workload.world import World
@@ -38,7 +39,7 @@ class Grid:
             "hsdp": f" (replicas x shards = {self.replicas} x {self.shards})",
             "fsdp_tp": f" (shards x tp = {self.shards} x {self.tp})",
         }
-        return f"{self.layout} on {size} rank{'s' * (size > 1)}{parts.get(self.layout, '')}"
+        return f"{self.layout} on {count(size, 'rank')}{parts.get(self.layout, '')}"
 
 
 def plan_grid(layout: Layout, size: int) -> Grid:

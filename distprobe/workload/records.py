@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.text import read_json
+from distprobe.format.version import check_version
 
 FORMAT_VERSION = 1
 _Record = TypeVar("_Record")
@@ -33,11 +34,8 @@ def _typed(kind: Any, value: Any, key: str) -> Any:
 def read_record(kind: type[_Record], path: Path) -> _Record:
     content = read_json(path)
     version = content.get("format_version") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this distprobe reads up to "
-            f"{FORMAT_VERSION}; upgrade distprobe"
-        )
+    if isinstance(version, int):
+        check_version(version, path, FORMAT_VERSION)
     try:
         _typed(int, version, "format_version")
         return _typed(kind, content, path.name)

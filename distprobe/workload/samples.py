@@ -10,19 +10,19 @@ from typing import Any
 from torch import Tensor
 
 from distprobe.format.atomic import atomic_path, write_json
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError
+from distprobe.format.names import WEIGHT_SUFFIXES
 from distprobe.workload.config import GenerateConfig, GptSizes, HfModel
 from distprobe.workload.corpus import Record, read_records
-from distprobe.workload.hashing import file_sha256
 from distprobe.workload.hub import local_folder
 from distprobe.workload.models import Origin, context_length, find_origin, load_model
 from distprobe.workload.records import FORMAT_VERSION, finite_or_none
-from distprobe.workload.sampling import Writer, continue_ids, greedy, next_logits, sampler
+from distprobe.workload.sampling import Author, continue_ids, greedy, next_logits, sampler
 from distprobe.workload.token_files import MANIFEST
 from distprobe.workload.tokenizer import Tokenizer
 from distprobe.workload.world import choose_device
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
 _STOPS = {
     "eos": "EOS",
     "token_limit": "the token limit",
@@ -60,13 +60,13 @@ def _encode_prompt(prompt: Record, tokenizer: Tokenizer, context: int | None) ->
 
 
 def _continuation(
-    writer: Writer, prompt: str, ids: list[int], choose: Callable[[Tensor], int]
+    author: Author, prompt: str, ids: list[int], choose: Callable[[Tensor], int]
 ) -> dict[str, Any]:
-    new, stop = continue_ids(writer, ids, choose)
+    new, stop = continue_ids(author, ids, choose)
     # Pieces decode differently alone, so the prompt's are decoded with them.
-    text = writer.tokenizer.decode(ids[len(writer.tokenizer.prefix) :] + new)
+    text = author.tokenizer.decode(ids[len(author.tokenizer.prefix) :] + new)
     kept = text.startswith(prompt)
-    continuation = text[len(prompt) :] if kept else writer.tokenizer.decode(new)
+    continuation = text[len(prompt) :] if kept else author.tokenizer.decode(new)
     return {
         "text": text,
         "continuation": continuation,
@@ -77,19 +77,19 @@ def _continuation(
     }
 
 
-def _sample(writer: Writer, job: GenerateConfig, prompt: str, ids: list[int]) -> dict[str, Any]:
-    chances = next_logits(writer, ids)[0].softmax(0)[: writer.tokenizer.vocab_size]
+def _sample(author: Author, job: GenerateConfig, prompt: str, ids: list[int]) -> dict[str, Any]:
+    chances = next_logits(author, ids)[0].softmax(0)[: author.tokenizer.vocab_size]
     top = chances.topk(min(job.top_pieces, len(chances)))
     draw = sampler(job.temperature, job.top_k, job.top_p, job.seed)
     return {
         "prompt": prompt,
         "prompt_ids": ids,
         "next_pieces": [
-            {"id": i, "piece": writer.tokenizer.piece(i), "probability": finite_or_none(chance)}
+            {"id": i, "piece": author.tokenizer.piece(i), "probability": finite_or_none(chance)}
             for chance, i in zip(top.values.tolist(), top.indices.tolist(), strict=True)
         ],
-        "greedy": _continuation(writer, prompt, ids, greedy),
-        "sample": _continuation(writer, prompt, ids, draw),
+        "greedy": _continuation(author, prompt, ids, greedy),
+        "sample": _continuation(author, prompt, ids, draw),
     }
 
 
@@ -99,19 +99,19 @@ def _weight_hashes(origin: Origin) -> dict[str, str]:
         path = local_folder(origin.model.path)
     if path is None:
         return {}
-    files = [p for p in sorted(path.glob("*")) if p.suffix in _WEIGHT_SUFFIXES]
-    return {str(file): file_sha256(file) for file in (files if path.is_dir() else [path])}
+    files = [p for p in sorted(path.glob("*")) if p.suffix in WEIGHT_SUFFIXES]
+    return {str(file): sha256_of(file) for file in (files if path.is_dir() else [path])}
 
 
-def _checks(origin: Origin, writer: Writer) -> list[str]:
+def _checks(origin: Origin, author: Author) -> list[str]:
     """What was verified on the way here, and where the model's config disagrees on an id."""
-    lines = [f"checked: the model has a row for each of {writer.tokenizer.vocab_size} pieces"]
+    lines = [f"checked: the model has a row for each of {author.tokenizer.vocab_size} pieces"]
     if origin.record:
         chain = "checkpoint -> token manifest -> tokenizer"
         return [*lines, f"checked: {chain}, by hash, vocabulary size and special ids"]
     for name in ("eos", "bos"):
-        ours = writer.tokenizer.special_ids[name]
-        theirs = getattr(getattr(writer.model, "config", None), f"{name}_token_id", None)
+        ours = author.tokenizer.special_ids[name]
+        theirs = getattr(getattr(author.model, "config", None), f"{name}_token_id", None)
         if ours is not None and theirs is not None:
             agree = ours in theirs if isinstance(theirs, list) else ours == theirs
             lines.append(
@@ -159,18 +159,18 @@ def run_generate(job: GenerateConfig) -> None:
     model, notes = load_model(origin, tokenizer)
     device = choose_device(job.device, local_ranks=1)
     context = min(filter(None, [job.context, context_length(model)]), default=None)
-    writer = Writer(model.to(device).eval(), tokenizer, device, context, job.max_new_tokens)
+    author = Author(model.to(device).eval(), tokenizer, device, context, job.max_new_tokens)
     encoded = [_encode_prompt(prompt, tokenizer, context) for prompt in prompts]
     folder = _output_folder(job.output)
 
     hashes = _weight_hashes(origin)
-    checks = [*_checks(origin, writer), *(f"warning: {note}" for note in notes)]
+    checks = [*_checks(origin, author), *(f"warning: {note}" for note in notes)]
     head = [f"weights: {path} (SHA-256 {digest})" for path, digest in hashes.items()]
     head.append(f"tokenizer: {tokenizer.path} (SHA-256 {tokenizer.sha256})")
     parts, samples = ["\n".join([*head, *checks])], []
     print(parts[0], flush=True)
     for prompt, ids in zip(prompts, encoded, strict=True):
-        samples.append(_sample(writer, job, prompt.text, ids))
+        samples.append(_sample(author, job, prompt.text, ids))
         parts.append(_sample_text(samples[-1]))
         print(f"\n{parts[-1]}", flush=True)
 

@@ -16,7 +16,7 @@ Stop = Literal["eos", "token_limit", "context_limit", "non_finite"]
 
 
 @dataclass(frozen=True)
-class Writer:
+class Author:
     """A model, and the bounds within which it writes."""
 
     model: nn.Module
@@ -53,42 +53,42 @@ def sampler(temperature: float, top_k: int, top_p: float, seed: int) -> Callable
 
 
 @torch.no_grad()
-def next_logits(writer: Writer, ids: list[int], cache: Any = None) -> tuple[Tensor, Any]:
+def next_logits(author: Author, ids: list[int], cache: Any = None) -> tuple[Tensor, Any]:
     """The logits after `ids`, and the cache, if the model keeps one, for the call after this."""
     options = {}
     if {"past_key_values", "use_cache"} <= inspect.signature(
-        writer.model.forward
+        author.model.forward
     ).parameters.keys():
         options = {"past_key_values": cache, "use_cache": True}
-    tokens = torch.tensor([ids if cache is None else ids[-1:]], device=writer.device)
-    output = writer.model(tokens, **options)
+    tokens = torch.tensor([ids if cache is None else ids[-1:]], device=author.device)
+    output = author.model(tokens, **options)
     cache = getattr(output, "past_key_values", None) if options else None
     return logits_of(output)[0, -1].float().cpu(), cache
 
 
-def allowed(writer: Writer, logits: Tensor) -> Tensor:
+def allowed(author: Author, logits: Tensor) -> Tensor:
     """`logits` with pad, unk, bos and the embedding's spare rows ruled out."""
-    logits = logits[: writer.tokenizer.vocab_size].clone()
-    for number in set(writer.tokenizer.special_ids.values()) - writer.eos_ids:
+    logits = logits[: author.tokenizer.vocab_size].clone()
+    for number in set(author.tokenizer.special_ids.values()) - author.eos_ids:
         if number is not None and number < len(logits):
             logits[number] = -math.inf
     return logits
 
 
 def continue_ids(
-    writer: Writer, prompt: list[int], choose: Callable[[Tensor], int]
+    author: Author, prompt: list[int], choose: Callable[[Tensor], int]
 ) -> tuple[list[int], Stop]:
     """The new ids, without EOS, and why there are no more."""
     new: list[int] = []
     cache = None
-    while len(new) < writer.max_new_tokens:
-        if writer.context and len(prompt) + len(new) >= writer.context:
+    while len(new) < author.max_new_tokens:
+        if author.context and len(prompt) + len(new) >= author.context:
             return new, "context_limit"
-        logits, cache = next_logits(writer, prompt + new, cache)
-        logits = allowed(writer, logits)
+        logits, cache = next_logits(author, prompt + new, cache)
+        logits = allowed(author, logits)
         if not logits.max().isfinite():
             return new, "non_finite"
-        if (token := choose(logits)) in writer.eos_ids:
+        if (token := choose(logits)) in author.eos_ids:
             return new, "eos"
         new.append(token)
     return new, "token_limit"

@@ -13,10 +13,10 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import InputError
 from distprobe.workload.batches import Cursor
 from distprobe.workload.config import GptSizes
-from distprobe.workload.hashing import file_sha256
 from distprobe.workload.records import read_record, write_record
 from distprobe.workload.token_files import (
     MANIFEST,
@@ -67,7 +67,7 @@ def latest_save(checkpoints: Path) -> Path | None:
 
 
 def is_unchanged(checkpoint: Path, record: SaveRecord, name: str) -> bool:
-    return file_sha256(checkpoint / name) == record.sha256.get(name)
+    return sha256_of(checkpoint / name) == record.sha256.get(name)
 
 
 def chained_tokenizer(checkpoint: Path, record: SaveRecord) -> Tokenizer:
@@ -130,7 +130,7 @@ def write_save(
             if save_config := getattr(getattr(model, "config", None), "save_pretrained", None):
                 save_config(staged)
             sizes = getattr(model, "sizes", None)
-            hashes = {name: file_sha256(staged / name) for name in (WEIGHTS, OPTIMIZER, MANIFEST)}
+            hashes = {name: sha256_of(staged / name) for name in (WEIGHTS, OPTIMIZER, MANIFEST)}
             record = SaveRecord(progress, sizes if isinstance(sizes, GptSizes) else None, hashes)
             write_record(staged / RECORD, record)
             return _publish(staged, progress)

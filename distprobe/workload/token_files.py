@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.workload.config import DataConfig
 from distprobe.workload.corpus import Record, Split
-from distprobe.workload.hashing import file_sha256
 from distprobe.workload.records import read_record, write_record
 from distprobe.workload.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 
@@ -68,7 +68,7 @@ def manifest_tokenizer(folder: Path) -> Tokenizer:
     entry = read_manifest(folder).tokenizer
     advice = "restore the tokenizer that made the tokens"
     for name, recorded in entry.sha256.items():
-        if (found := file_sha256(folder / name)) != recorded:
+        if (found := sha256_of(folder / name)) != recorded:
             raise InputError(
                 f"the tokenizer file {folder / name} has SHA-256 {found[:12]}, and {MANIFEST} "
                 f"records {recorded[:12]}; {advice}"
@@ -96,7 +96,7 @@ def map_tokens(folder: Path, split: str) -> np.ndarray:
 def check_hashes(folder: Path) -> None:
     """Refuse token files that are not the ones in the manifest."""
     for entry in read_manifest(folder).splits.values():
-        if (found := file_sha256(folder / entry.file)) != entry.sha256:
+        if (found := sha256_of(folder / entry.file)) != entry.sha256:
             raise InputError(
                 f"{folder / entry.file} has SHA-256 {found[:12]}, and {MANIFEST} records "
                 f"{entry.sha256[:12]}; build the tokens again with python -m distprobe.tokens"
@@ -134,7 +134,7 @@ def _write_split(
                 n_records += 1
             if n_tokens == limit:
                 break
-    return SplitEntry(path.name, file_sha256(path), n_tokens, n_records, text_hash.hexdigest())
+    return SplitEntry(path.name, sha256_of(path), n_tokens, n_records, text_hash.hexdigest())
 
 
 def write_tokens(
@@ -148,7 +148,7 @@ def write_tokens(
         main_file = tokenizer.save(folder)
     if tokenizer.special_ids["eos"] is None:
         raise InputError(f"the tokenizer {tokenizer.path} has no EOS to put after each record")
-    hashes = {path.name: file_sha256(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    hashes = {path.name: sha256_of(path) for path in sorted(folder.iterdir()) if path.is_file()}
     dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
     entries = {}
     for name, records in splits.items():
@@ -183,7 +183,7 @@ def job_tokens(
     """Build a token folder under `parent`, named by its content so that attempts share it."""
     with staging_folder(parent) as staged:
         write_tokens(staged, splits, tokenizer, data)
-        folder = parent / file_sha256(staged / MANIFEST)[:12]
+        folder = parent / sha256_of(staged / MANIFEST)[:12]
         try:
             staged.rename(folder)
         except OSError:

@@ -11,9 +11,9 @@ from typing import Any
 
 import sentencepiece
 
+from distprobe.format.digest import sha256_of
 from distprobe.format.errors import InputError
 from distprobe.workload.corpus import Record
-from distprobe.workload.hashing import file_sha256
 from distprobe.workload.hub import local_folder, transformers_loading
 
 SENTENCEPIECE_FILE = "tokenizer.model"
@@ -39,7 +39,7 @@ class Tokenizer:
 
     @cached_property
     def sha256(self) -> str:
-        return file_sha256(self.path)
+        return sha256_of(self.path)
 
     def same_as(self, other: "Tokenizer") -> bool:
         if self.sha256 == other.sha256:

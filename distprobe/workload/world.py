@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from distprobe.format.errors import ConfigError, DistprobeError, InputError
+from distprobe.format.wording import count
 
 _Result = TypeVar("_Result")
 
@@ -60,7 +61,7 @@ def choose_device(wanted: str, local_ranks: int | None = None) -> torch.device:
     ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     if ranks > gpus:
         raise ConfigError(
-            f"this node runs {ranks} ranks and has {gpus} GPU{'s' * (gpus > 1)}; "
+            f"this node runs {ranks} ranks and has {count(gpus, 'GPU')}; "
             f"use --nproc_per_node={gpus}, or device=cpu to run them all on the CPU"
         )
     return torch.device("cuda", local_rank)

@@ -1,5 +1,7 @@
 """Which ranks owe rows, and how far each got."""
 
+import json
+
 import pytest
 
 from distprobe import open_run
@@ -59,7 +61,7 @@ def test_a_rank_that_the_filter_left_out_is_never_missing(tmp_path):
         records={1: None, 2: {"status": "running"}},
     )
     assert not incomplete(tmp_path)
-    assert [r.status for r in open_run(tmp_path).coverage()[0].ranks] == [
+    assert open_run(tmp_path).coverage()["status"].to_pylist() == [
         "finished",
         "unselected",
         "running",
@@ -74,7 +76,7 @@ def test_a_rank_that_one_probe_left_out_owes_only_the_others(tmp_path):
     rows = [*activations((0, 0, "a")), row([1.0], kind="input", name="model")]
     write_run(tmp_path, rows, world_size=2, records={0: {"plan": plan}, 1: None})
     assert incomplete(tmp_path) == [(0, "model")]
-    assert open_run(tmp_path).coverage()[0].ranks[1].status == "missing"
+    assert open_run(tmp_path).coverage()["status"][1].as_py() == "missing"
 
 
 def test_a_hung_rank_owes_nothing_to_another_pipeline_stage(tmp_path):
@@ -87,9 +89,19 @@ def test_coverage_gives_each_unfinished_ranks_last_step_and_tensor(tmp_path):
     write_run(
         tmp_path, HUNG, records={rank: {"status": "running", "last_step": 0} for rank in (0, 1)}
     )
-    (attempt,) = open_run(tmp_path).coverage()
-    reached = [(r.rank, r.last_step, r.last_kind, r.last_name) for r in attempt.unfinished]
+    ranks = open_run(tmp_path).coverage().select(["rank", "last_step", "last_kind", "last_name"])
+    reached = [tuple(rank.values()) for rank in ranks.to_pylist()]
     assert reached == [(0, 1, "activation", "b"), (1, 1, "activation", "a")]
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"rank": "1"}, {"rows_written": None}, {"plan": []}, {"last_step": "x"}]
+)
+def test_a_record_with_a_value_of_the_wrong_type_counts_as_damaged(tmp_path, wrong):
+    write_run(tmp_path, activations((0, 0, "a"), (1, 0, "a")))
+    path = tmp_path / "attempts/0000/rank-00001.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | wrong))
+    assert open_run(tmp_path).coverage()["status"].to_pylist() == ["finished", "running"]
 
 
 def test_a_steered_rank_owes_rows_only_from_the_switch_on(tmp_path):

@@ -55,6 +55,14 @@ def test_its_sharded_weights_add_up_to_those_in_its_checkpoint(run):
     assert run.checkpoints()["matches_live"].to_pylist() == [True] * len(weights)
 
 
+def test_whole_tensors_of_version_1_still_join(tmp_path):
+    """A 3 x 4 weight that counts up from -5, sharded over two ranks, and its gradient's signs."""
+    run = open_run(shutil.copytree(FROZEN.with_name("tensors_v1"), tmp_path / "run"))
+    weight = run.tensor("weight", step=0, kind="param")
+    assert weight.tolist() == (np.arange(12).reshape(3, 4) - 5).tolist()
+    assert run.tensor("weight", step=0, directions=True).tolist() == [[True, False] * 2] * 3
+
+
 def test_it_shows_without_its_shards(tmp_path, capsys):
     shutil.copytree(FROZEN, tmp_path / "run", ignore=shutil.ignore_patterns("shards"))
     assert main(["show", str(tmp_path / "run")]) == 0
@@ -93,7 +101,7 @@ def test_each_recipe_in_the_cookbook_runs(run, monkeypatch, capsys, title, langu
         assert len(found) and found.drop_null()
         assert {name: found[name].to_pylist() for name in answer} == answer
     else:
-        monkeypatch.chdir(run.folder.root.parents[1])
+        monkeypatch.chdir(run.path.parents[1])
         exec(code, {})
         assert re.search(r"layers\.0|activation", capsys.readouterr().out)
 

@@ -147,6 +147,14 @@ def test_merges_at_once_and_during_capture_do_no_harm(tmp_path, expected):
     assert read(folder) == expected
 
 
+def test_an_open_run_stays_as_it_was_when_a_later_merge_replaces_its_summary(tmp_path, expected):
+    folder = write_run(tmp_path, steps(0, 1))
+    merging, reading = open_run(tmp_path), open_run(tmp_path)
+    write_shards(folder, steps(2, 3))
+    assert open_run(tmp_path).summary().to_pylist() == expected
+    assert merging.summary().to_pylist() == reading.summary().to_pylist() == expected[:4]
+
+
 KILLED = """
 import os, signal, sys
 from distprobe.cli import main

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from distprobe import Run
 from distprobe.cli import main
 from distprobe.format.schema import CHECKPOINTS
 from distprobe.format.version import footer
@@ -73,7 +72,9 @@ def test_runs_with_nothing_in_common_still_get_a_report(folder, tmp_path, capsys
 
 
 def test_a_diagnosis_that_fails_is_not_shown_as_a_sound_run(folder, monkeypatch):
-    monkeypatch.setattr(Run, "diagnose", lambda run: run.sql("SELECT error('out of memory')"))
+    monkeypatch.setattr(
+        "distprobe.cli.report.diagnose", lambda run: run.sql("SELECT error('out of memory')")
+    )
     assert main(["report", str(folder.root)]) == 0
     shown = words(folder.root / "report.html", "findings")
     assert shown.startswith("Findings Not diagnosed:") and shown.endswith("out of memory")

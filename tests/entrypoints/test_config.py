@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from distprobe import capture, generate, merge, tokens
-from distprobe.cli.compose import compose_config, group_options
-from distprobe.cli.sections import build
+from distprobe.cli.config.compose import compose_config, group_options
+from distprobe.cli.config.sections import build
 from distprobe.format.selection import PRESETS, PROBES
 from distprobe.workload.config import JobConfig
 from tests.workload.jobs import SAVED_AS, SMALL, refusal

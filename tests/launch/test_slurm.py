@@ -71,7 +71,7 @@ def test_the_built_in_job_runs_on_two_nodes_and_is_merged_and_reported(cluster, 
     assert set(run.summary(kind="grad")["n_ranks"].to_pylist()) == {2}
     assert True in run.checkpoints()["matches_live"].to_pylist()
     assert (run_dir / "report.html").exists()
-    (attempt,) = read_attempts(run.folder)
+    (attempt,) = read_attempts(open_folder(run.path))
     assert attempt.slurm == {"job_id": capture, "nodes": "n[1-2]", "restart_count": "0"}
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from distprobe.cli.compose import compose_config
-from distprobe.cli.sections import build
+from distprobe.cli.config.compose import compose_config
+from distprobe.cli.config.sections import build
 from distprobe.format.errors import InputError
 from distprobe.workload.config import DataConfig
 from distprobe.workload.corpus import corpus_splits

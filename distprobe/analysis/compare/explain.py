@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from distprobe.analysis.compare.result import INCOMPLETE, POOLED, Difference
 from distprobe.analysis.compare.sides import Side
 from distprobe.analysis.compare.tolerance import FLOAT32_ROUNDOFF
 from distprobe.analysis.msprobe.dump import Dump
-from distprobe.format.ranges import format_numbers
+from distprobe.format.wording import numbered
 
 _BOUNDED = (
     "without sketches of one size on both sides, distances are lower bounds from statistics, "
@@ -81,12 +81,6 @@ def difference(rows: Rows, index: int, pairs: list[Pair], tolerance: np.ndarray)
     )
 
 
-def span(steps: Collection[int]) -> str:
-    """`0-9,20`, cut short if it is long."""
-    text = format_numbers(steps)
-    return text if len(text) <= 40 else f"{text[: text.rindex(',', 0, 40)]},...,{max(steps)}"
-
-
 def step_remarks(
     rows: Rows, judged: Judged, pairs: list[Pair], agreed: bool
 ) -> Iterator[tuple[str, str]]:
@@ -119,7 +113,7 @@ def left_out(a: Side, b: Side, totals: Counter[int]) -> Iterator[str]:
     """What was not compared. `totals` counts the rows of each status."""
     for letter, own, other in (("A", a, b), ("B", b, a)):
         if steps := own.captured - other.captured or own.attempts.keys() - other.attempts.keys():
-            yield f"only {letter} has step{'s' * (len(steps) > 1)} {span(steps)}"
+            yield f"only {letter} has {numbered('step', steps)}"
         known = {tensor.kind for tensor in other.tensors}
         if kinds := [*dict.fromkeys(t.kind for t in own.tensors if t.kind not in known)]:
             yield f"only {letter} has rows of {', '.join(kinds)}"

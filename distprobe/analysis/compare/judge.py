@@ -8,8 +8,8 @@ from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
 from distprobe.analysis.compare.noise import Noise
 from distprobe.analysis.compare.result import CLOSE, DIVERGED, IDENTICAL, INCOMPLETE, NOISE, POOLED
-from distprobe.analysis.compare.sides import ALWAYS_ON
 from distprobe.analysis.compare.tolerance import GROWTH, Drift
+from distprobe.format.selection import ALWAYS_ON
 
 # Rounding turns a tensor far more than it stretches it, so a change of norm weighs more.
 STRETCH = 3.0

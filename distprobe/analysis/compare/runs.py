@@ -4,27 +4,27 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distprobe.analysis.compare.explain import difference, left_out, span, step_remarks
+from distprobe.analysis.compare.explain import difference, left_out, step_remarks
 from distprobe.analysis.compare.gradients import similarities
 from distprobe.analysis.compare.history import History
 from distprobe.analysis.compare.judge import Judge
 from distprobe.analysis.compare.measure import Rows, measure
 from distprobe.analysis.compare.names import Matching, Pair, Tensor, match_names
 from distprobe.analysis.compare.result import INCOMPLETE, POOLED, STATUSES, Comparison
-from distprobe.analysis.compare.sides import ALWAYS_ON, Side, read_side, without_stages
+from distprobe.analysis.compare.sides import Side, read_side, without_stages
 from distprobe.analysis.msprobe.dump import Dump
+from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.patterns import parse_patterns
 from distprobe.format.ranges import parse_ranges
-
-if TYPE_CHECKING:
-    from distprobe.analysis.run import Run
+from distprobe.format.selection import ALWAYS_ON
+from distprobe.format.wording import numbered
 
 # From this share of opposite signs on, they tell more than rounding or a noisy part of a tensor.
 _TELLING_SHARE = 0.1
@@ -35,9 +35,10 @@ def _check_common(a: Side, b: Side, matching: Matching) -> None:
     probed = bool(a.captured and b.captured)
     ours, theirs = (side.captured if probed else set(side.attempts) for side in (a, b))
     if not ours & theirs:
+        x, y = (numbered("step", steps) if steps else "none" for steps in (ours, theirs))
         raise InputError(
-            f"the runs have no step in common: A has {span(ours) or 'none'} and B has "
-            f"{span(theirs) or 'none'}; capture and compare the same steps in both"
+            f"the runs have no step in common: A has {x} and B has {y}; "
+            "capture and compare the same steps in both"
         )
     if any(not probed or pair.a.kind not in ALWAYS_ON for pair in matching.pairs):
         return
@@ -93,13 +94,13 @@ def _with_directions(rows: Rows, opposed: dict[int, float]) -> Rows:
 
 
 def compare_runs(
-    a: "Run | Dump",
-    b: "Run | Dump",
-    tolerance: float | None,
-    names: Mapping[str, str],
-    exclude: Any,
-    steps: Any,
-    attempts: tuple[int | None, int | None],
+    a: Reader | Dump,
+    b: Reader | Dump,
+    tolerance: float | None = None,
+    names: Mapping[str, str] | None = None,
+    exclude: Any = None,
+    steps: Any = "all",
+    attempts: tuple[int | None, int | None] = (None, None),
 ) -> Comparison:
     """See `Run.compare`."""
     if tolerance is not None:
@@ -111,7 +112,7 @@ def compare_runs(
     ours, theirs = read_side(a, attempts[0], chosen), read_side(b, attempts[1], chosen)
     if isinstance(a, Dump) or isinstance(b, Dump):
         ours, theirs = without_stages(ours), without_stages(theirs)
-    matching = match_names(ours.tensors, theirs.tensors, names, patterns)
+    matching = match_names(ours.tensors, theirs.tensors, names or {}, patterns)
     _check_common(ours, theirs, matching)
     pairs, common = matching.pairs, sorted(ours.attempts.keys() & theirs.attempts.keys())
     shares = similarities(ours, theirs, pairs, common)

@@ -1,23 +1,18 @@
 """What each side of a comparison holds: a run, one attempt of it, or a folder of msprobe's."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from distprobe.analysis.compare.names import Tensor
 from distprobe.analysis.msprobe.dump import Dump, dumped_gradients
+from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError
 from distprobe.format.ranges import Ranges, format_numbers
-
-if TYPE_CHECKING:
-    from distprobe.analysis.run import Run
-
-# Every run has these kinds, whatever it was asked to capture.
-ALWAYS_ON = ("logged", "saved_param")
+from distprobe.format.selection import ALWAYS_ON
 
 
 @dataclass(frozen=True)
 class Side:
-    source: "Run | Dump"
+    source: Reader | Dump
     # For each step, the attempt that stands for it.
     attempts: dict[int, int]
     tensors: list[Tensor]
@@ -39,7 +34,7 @@ def _of_dump(dump: Dump, attempt: int | None, steps: Ranges) -> Side:
     return Side(dump, attempts, [Tensor("grad", name) for name in names], set(attempts))
 
 
-def _of_run(run: "Run", attempt: int | None, steps: Ranges) -> Side:
+def _of_run(run: Reader, attempt: int | None, steps: Ranges) -> Side:
     found = run.sql(
         f"SELECT attempt, step, bool_or(kind NOT IN {ALWAYS_ON}) AS captured FROM summary"
         " GROUP BY ALL ORDER BY ALL"
@@ -72,7 +67,7 @@ def _of_run(run: "Run", attempt: int | None, steps: Ranges) -> Side:
     )
 
 
-def read_side(source: "Run | Dump", attempt: int | None, steps: Ranges) -> Side:
+def read_side(source: Reader | Dump, attempt: int | None, steps: Ranges) -> Side:
     """The `steps` of `attempt`, or else of each step's latest."""
     if isinstance(source, Dump):
         return _of_dump(source, attempt, steps)

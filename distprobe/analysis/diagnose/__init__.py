@@ -4,16 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Rule
 from distprobe.analysis.diagnose.findings import Diagnosis, Finding, Skipped
 from distprobe.analysis.diagnose.rules import RULES
-from distprobe.analysis.diagnose.wording import count, numbered
+from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError, suggest
-
-if TYPE_CHECKING:
-    from distprobe.analysis.run import Run
+from distprobe.format.wording import count, numbered
 
 __all__ = ["THRESHOLDS", "Diagnosis", "Finding", "Skipped", "check_thresholds", "diagnose"]
 
@@ -81,8 +79,7 @@ def _notes(case: Case) -> Iterator[str]:
                 yield f"{text}: {numbered('rank', (rank.rank for rank in ranks))}{seen}"
     if dropped := sum(rank.rows_dropped for each in case.coverage for rank in each.ranks):
         yield f"{count(dropped, 'row')} were dropped during capture"
-    for path, problem in case.run.unreadable.items():
-        yield f"left out {path}: it {problem}"
+    yield from case.run.left_out()
     if unchecked := case.run.unchecked_checkpoints():
         yield f"{count(len(unchecked), 'checkpoint')} unchecked until `distprobe merge` has run"
 
@@ -95,7 +92,7 @@ def _apply(rule: Rule, case: Case, thresholds: Mapping[str, float]) -> list[Find
     ]
 
 
-def diagnose(run: "Run", thresholds: Mapping[str, Any] | None = None) -> Diagnosis:
+def diagnose(run: Reader, thresholds: Mapping[str, Any] | None = None) -> Diagnosis:
     """What went wrong in `run`."""
     checked = check_thresholds(thresholds or {})
     findings, skipped = [], []

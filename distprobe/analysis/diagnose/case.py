@@ -3,14 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.reader import Reader
 from distprobe.format.selection import PROBES
-
-if TYPE_CHECKING:
-    from distprobe.analysis.run import Run
 
 Row = dict[str, Any]
 Limits = Mapping[str, float]
@@ -19,7 +17,7 @@ Limits = Mapping[str, float]
 class Case:
     """A run for the length of one diagnosis. sql/views.sql says what queries can read."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: Reader) -> None:
         self.run = run
         self.coverage = run.coverage()
         self.has_shards = any(rank.rows for each in self.coverage for rank in each.ranks)

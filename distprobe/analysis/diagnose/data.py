@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.case import Case, Limits, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, numbered, over_ranks, over_steps, tensor
+from distprobe.analysis.diagnose.wording import over_ranks, over_steps, tensor
+from distprobe.format.wording import count, numbered
 
 
 def _share_gradients(case: Case) -> bool:

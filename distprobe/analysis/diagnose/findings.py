@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distprobe.format.wording import shell_path
+
 _JSON_KEYS = ("rule", "severity", "step", "ranks", "kind", "name", "message")
 
 
@@ -36,8 +38,7 @@ class Finding:
         """The shell command that runs `query` on the run at `run`."""
         plain = not re.search(r'[$`"\\!]', self.query)
         query = f'"{self.query}"' if plain else shlex.quote(self.query)
-        path = f"./{run}" if str(run).startswith("-") else str(run)
-        return f"distprobe query {shlex.quote(path)} {query}"
+        return f"distprobe query {shell_path(run)} {query}"
 
 
 @dataclass(frozen=True)

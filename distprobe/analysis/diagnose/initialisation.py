@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.case import Case, Limits, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, likewise
+from distprobe.analysis.diagnose.wording import likewise
+from distprobe.format.wording import count
 
 
 def _find(case: Case, limits: Limits) -> Iterator[Finding]:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.case import Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, likewise, over_steps, over_tensors, tensor
+from distprobe.analysis.diagnose.wording import likewise, over_steps, over_tensors, tensor
+from distprobe.format.wording import count
 
 
 def _owners(name: str) -> list[str]:

@@ -8,7 +8,7 @@ from distprobe.analysis.coverage import Coverage
 from distprobe.analysis.diagnose.case import Case, Limits, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.diagnose.progress import Sighting, laggards, places, sightings
-from distprobe.analysis.diagnose.wording import numbered
+from distprobe.format.wording import numbered
 
 _KILLED = "it was killed: out of memory, a lost node, a crash in native code; see its log and dmesg"
 _STUCK = (

@@ -5,7 +5,8 @@ from itertools import takewhile
 
 from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, numbered, on_ranks, tensor
+from distprobe.analysis.diagnose.wording import on_ranks, tensor
+from distprobe.format.wording import count, numbered
 
 _WEIGHTS = ("an update before this step made it", "it was loaded or initialised that way")
 _FORWARD = (

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.case import Case, Limits, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import likewise, numbered, over_ranks, tensor
+from distprobe.analysis.diagnose.wording import likewise, over_ranks, tensor
+from distprobe.format.wording import numbered
 
 
 def _batches_are_fixed(case: Case) -> bool:

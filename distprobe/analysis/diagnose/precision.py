@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.case import Case, Limits, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, on_ranks, over_steps, tensor
+from distprobe.analysis.diagnose.wording import on_ranks, over_steps, tensor
+from distprobe.format.wording import count
 
 
 def _underflow(case: Case, limits: Limits) -> Iterator[Finding]:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from distprobe.analysis.coverage import Coverage, RankCoverage
 from distprobe.analysis.diagnose.case import Case, Row
-from distprobe.analysis.diagnose.wording import numbered, tensor
+from distprobe.analysis.diagnose.wording import tensor
 from distprobe.format.attempts import RankRecord
+from distprobe.format.wording import numbered
 
 _MOST_PLACES = 6
 

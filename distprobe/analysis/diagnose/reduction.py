@@ -7,7 +7,8 @@ import numpy as np
 from distprobe.analysis.database import literal, read_sql
 from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, likewise, numbered, over_steps, tensor
+from distprobe.analysis.diagnose.wording import likewise, over_steps, tensor
+from distprobe.format.wording import count, numbered
 
 _NEEDS = ("local_grads", "grads|unclipped_grads", "sketch=64", "shards")
 # Enough buckets to solve for the weights of a thousand ranks.

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import count, likewise, numbered, over_ranks, tensor
+from distprobe.analysis.diagnose.wording import likewise, over_ranks, tensor
+from distprobe.format.wording import count, numbered
 
 _ACROSS_TP = (
     "sequence parallelism, with no sum of this gradient over the tensor-parallel group",

@@ -20,7 +20,8 @@ from distprobe.analysis.diagnose.seams import (
     seams,
     step_of,
 )
-from distprobe.analysis.diagnose.wording import count, likewise, tensor
+from distprobe.analysis.diagnose.wording import likewise, tensor
+from distprobe.format.wording import count
 
 _WEIGHTS = (
     "the weights were not loaded, or load_state_dict(strict=False) matched too few names",

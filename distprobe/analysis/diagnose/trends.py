@@ -7,14 +7,8 @@ import numpy as np
 
 from distprobe.analysis.diagnose.case import Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import (
-    count,
-    likewise,
-    numbered,
-    on_ranks,
-    over_steps,
-    tensor,
-)
+from distprobe.analysis.diagnose.wording import likewise, on_ranks, over_steps, tensor
+from distprobe.format.wording import count, numbered
 
 # Spikes within so many captured steps of each other are one event.
 _AFTERSHOCKS = 3

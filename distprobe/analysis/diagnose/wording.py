@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from distprobe.analysis.database import literal
 from distprobe.analysis.diagnose.case import Case, Row
-from distprobe.format.ranges import format_numbers
+from distprobe.format.wording import numbered, some
 
 _KINDS = {
     "activation": "the output of {}",
@@ -28,31 +28,16 @@ def tensor(row: Row) -> str:
     return _KINDS.get(row["kind"], f"the {row['kind']} of {{}}").format(row["name"] + slot)
 
 
-def numbered(noun: str, numbers: Iterable[int | None]) -> str:
-    """`rank 3`, or `ranks 0-2,5`, cut short if there are many."""
-    known = {number for number in numbers if number is not None}
-    text = format_numbers(known)
-    if len(text) > 40:
-        text = f"{text[: text.rindex(',', 0, 30)]},... ({len(known):,} in all)"
-    return f"{noun}{'s' * (len(known) != 1)} {text}"
-
-
 def on_ranks(ranks: Iterable[int | None] | None) -> str:
     """` on rank 3`, or nothing if no rank is known."""
     known = [rank for rank in ranks or () if rank is not None]
     return f" on {numbered('rank', known)}" if known else ""
 
 
-def count(amount: int, noun: str) -> str:
-    """`1 step`, `1,024 steps`."""
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
-
-
 def likewise(rows: Sequence[Row]) -> str:
     """A line that names the tensors after the first, or nothing if there are none."""
     names = list(dict.fromkeys(row["name"] for row in rows))[1:]
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"likewise {', '.join(names[:3])}{more}" if names else ""
+    return f"likewise {some(names)}" if names else ""
 
 
 def _same_tensor(row: Row) -> str:

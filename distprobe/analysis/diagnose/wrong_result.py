@@ -6,7 +6,8 @@ from typing import Any
 
 from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Limits, Row, Rule, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import likewise, numbered, on_ranks, over_ranks
+from distprobe.analysis.diagnose.wording import likewise, on_ranks, over_ranks
+from distprobe.format.wording import numbered
 
 _HOOKED = " (hooked)"
 _DEVICE = (

@@ -10,11 +10,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from distprobe.analysis.run import Run
+from distprobe.analysis.reader import Reader
 from distprobe.format.atomic import write_json
 from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError, suggest
-from distprobe.format.folder import RunFolder
+from distprobe.format.folder import RunFolder, export_receipt
 from distprobe.format.text import read_json
 from distprobe.format.version import check_version
 
@@ -86,7 +86,7 @@ def _check_free(output: Path, files: dict[str, str], earlier: set[str]) -> None:
             )
 
 
-def export_run(run: Run, form: str, output: Path) -> Exported:
+def export_run(run: Reader, form: str, output: Path) -> Exported:
     """Write `run` under `output`, in place of an earlier export of it in that format."""
     if form not in FORMATS:
         remedy = suggest(form, FORMATS) or f"; choose from {', '.join(sorted(FORMATS))}"
@@ -95,7 +95,7 @@ def export_run(run: Run, form: str, output: Path) -> Exported:
         raise ConfigError(f"{output} is a file; --output takes a folder")
     check_outside_data(run.folder, output)
     write = importlib.import_module(FORMATS[form]).write
-    receipt = output / f".distprobe-{form}.json"
+    receipt = export_receipt(output, form)
     earlier, is_new = _earlier_files(receipt, run.folder.run_id), not output.exists()
     output.mkdir(parents=True, exist_ok=True)
     try:

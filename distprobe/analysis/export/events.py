@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from distprobe.analysis.database import read_sql
-from distprobe.analysis.run import Run
+from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError
 
 try:
@@ -54,7 +54,7 @@ def _add_row(event: Event, row: dict[str, Any]) -> None:
         _add_histogram(event, f"{kind}.log2_abs/{label}", row["hist_exp"], row["hist_count"])
 
 
-def _rows(run: Run) -> Iterator[dict[str, Any]]:
+def _rows(run: Reader) -> Iterator[dict[str, Any]]:
     """The rows in order of step, a bounded number in memory at a time."""
     batches = run.sql(
         "SELECT min(step) AS first, max(step) AS last FROM ("
@@ -65,7 +65,7 @@ def _rows(run: Run) -> Iterator[dict[str, Any]]:
         yield from run.sql(read_sql("export/events"), steps).to_pylist()
 
 
-def write(run: Run, folder: Path) -> list[str]:
+def write(run: Reader, folder: Path) -> list[str]:
     """One event for each step, taken from the last attempt that reached it."""
     found = run.sql("SELECT step, epoch(max(time)) AS time FROM latest_shards GROUP BY step")
     times = {row["step"]: row["time"] for row in found.to_pylist()}

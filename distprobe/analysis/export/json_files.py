@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from distprobe.analysis.database import identifier, literal
-from distprobe.analysis.run import Run
+from distprobe.analysis.reader import Reader
 from distprobe.format.atomic import write_json
 from distprobe.format.version import FORMAT_VERSION
 
@@ -33,7 +33,7 @@ def _column(field: pa.Field) -> str:
     return f"{value} AS {name}"
 
 
-def write(run: Run, folder: Path) -> list[str]:
+def write(run: Reader, folder: Path) -> list[str]:
     """A list of rows for each table, and `attempts.json`."""
     for table in _TABLES:
         columns = ", ".join(map(_column, run.sql(f"FROM {table} LIMIT 0").schema))

@@ -6,25 +6,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.msprobe.gradient import ByRank, Gradient
+from distprobe.analysis.reader import Reader
 from distprobe.analysis.tensors import StoredPiece, join, saved_tensors
 from distprobe.format.attempts import read_ranks
 
-if TYPE_CHECKING:
-    from distprobe.analysis.run import Run
-
 Row = dict[str, Any]
-Reader = Callable[[], np.ndarray]
+Load = Callable[[], np.ndarray]
 
 _BATCH_ROWS = 100_000
 
 
-def _reader(row: Row, pieces: list[StoredPiece], directions: bool) -> Reader | None:
+def _reader(row: Row, pieces: list[StoredPiece], directions: bool) -> Load | None:
     """What reads the gradient's saved directions, or else its saved values."""
     pieces = [piece for piece in pieces if piece.saved.directions == directions]
     if row["whole"]:
@@ -39,7 +37,7 @@ def _reader(row: Row, pieces: list[StoredPiece], directions: bool) -> Reader | N
     return partial(join, pieces) if whole else None
 
 
-def _extremes(row: Row, directions: Reader | None) -> tuple[float | None, ...]:
+def _extremes(row: Row, directions: Load | None) -> tuple[float | None, ...]:
     """max, min and norm over all values. A row's are over the finite ones."""
     if row["n_nan"]:
         return math.nan, math.nan, math.nan
@@ -70,7 +68,7 @@ def _gradient(row: Row, param_name: str, pieces: list[StoredPiece], hashed: bool
 
 
 def _step(
-    run: "Run", attempt: int, rows: list[Row], names: Mapping[int, dict[str, str]], hashed: bool
+    run: Reader, attempt: int, rows: list[Row], names: Mapping[int, dict[str, str]], hashed: bool
 ) -> ByRank:
     pieces = defaultdict(list)
     for piece in saved_tensors(run.folder, rows[0]["step"]):
@@ -92,7 +90,7 @@ def _step(
 
 
 def captured_gradients(
-    run: "Run", attempts: Mapping[int, int], *, hashed: bool
+    run: Reader, attempts: Mapping[int, int], *, hashed: bool
 ) -> Iterator[tuple[int, ByRank]]:
     """Each step in `attempts`, from its attempt there. `hashed` adds the MD5 of saved tensors."""
 

@@ -20,7 +20,7 @@ from distprobe.analysis.msprobe.gradient import (
     summary_path,
     write_csv,
 )
-from distprobe.analysis.run import Run
+from distprobe.analysis.reader import Reader
 from distprobe.format.attempts import read_attempts, read_ranks
 from distprobe.format.errors import InputError
 
@@ -57,7 +57,7 @@ class _Form:
         return [as_cell(gradient.param_name), *own, *figures]
 
 
-def _form(run: Run, attempt: int) -> _Form:
+def _form(run: Reader, attempt: int) -> _Form:
     """The level that was asked for, or else the one that shows what was captured."""
     plans = (record.plan.get("grads") for record in read_ranks(run.folder, attempt))
     options = next(filter(None, plans), {}).get("options", {})
@@ -112,7 +112,7 @@ def _lacks(gradient: Gradient, form: _Form) -> str | None:
     return _NO_MD5 if form.level == "L0" and gradient.md5 is None else None
 
 
-def write(run: Run, folder: Path) -> list[str]:
+def write(run: Reader, folder: Path) -> list[str]:
     """Write a folder for each rank, with each step from the last attempt that reached it."""
     found = run.sql("SELECT DISTINCT attempt, step FROM latest WHERE kind = 'grad'").to_pylist()
     if not found:

@@ -13,10 +13,10 @@ import jinja2
 from distprobe.analysis.compare.result import Comparison
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.diagnose.findings import Diagnosis
+from distprobe.analysis.reader import Reader
 from distprobe.analysis.report.links import pictures_of, view_of
 from distprobe.analysis.report.parting import parting
 from distprobe.analysis.report.pictures import Data, curves, pictures
-from distprobe.analysis.run import Run
 from distprobe.format.ranges import format_numbers
 
 _SIZE_LIMIT = 19_500_000
@@ -30,7 +30,7 @@ _SCRIPTS = ("data", "lines", "heatmap", "maps", "tensors", "parting", "main")
 class Against:
     """The other run, and how the two compare or why they do not."""
 
-    run: Run
+    run: Reader
     name: str
     comparison: Comparison | None
     problem: str = ""
@@ -40,7 +40,7 @@ class Against:
 class Contents:
     """What a report is made from."""
 
-    run: Run
+    run: Reader
     name: str
     # The run's folder, as commands on the page give it.
     path: str

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distprobe.analysis.database import read_sql
+from distprobe.analysis.reader import Reader
 from distprobe.analysis.report.packing import numbers, pack, pack_grid
-from distprobe.analysis.run import Run
 
 Data = dict[str, Any]
 
@@ -22,7 +22,7 @@ _HISTOGRAMS = 20_000
 _STRETCHES = 600
 
 
-def _query(run: Run, name: str, **params: Any) -> pa.Table:
+def _query(run: Reader, name: str, **params: Any) -> pa.Table:
     """The result of this package's `name`.sql."""
     return run.sql(read_sql(f"report/{name}"), params or None)
 
@@ -41,7 +41,7 @@ def thin_curves(sql: Callable[..., pa.Table], points: str) -> list[Data]:
     ]
 
 
-def curves(run: Run) -> Data:
+def curves(run: Reader) -> Data:
     """Losses and global gradient norms by step."""
     norms = f"SELECT kind AS curve, step, norm AS value, caveat FROM ({read_sql('grad_norm')})"
     return {
@@ -54,7 +54,7 @@ def of_kind(table: pa.Table, kind: str) -> pa.Table:
     return table.filter(pc.equal(table["kind"], kind))
 
 
-def _columns(run: Run, column: str) -> dict[str, Data]:
+def _columns(run: Reader, column: str) -> dict[str, Data]:
     """For each kind, the first and last step of each column."""
     found = run.sql(
         "SELECT kind, list(first ORDER BY first) AS first, list(last ORDER BY first) AS last FROM"
@@ -64,7 +64,7 @@ def _columns(run: Run, column: str) -> dict[str, Data]:
     return {row["kind"]: row for row in found.to_pylist()}
 
 
-def _layers(run: Run, tensors: pa.Table) -> list[Data]:
+def _layers(run: Reader, tensors: pa.Table) -> list[Data]:
     cells, grids = _query(run, "layers"), []
     ids = np.asarray(cells["id"])
     for kind, columns in _columns(run, "layer_column").items():
@@ -77,7 +77,7 @@ def _layers(run: Run, tensors: pa.Table) -> list[Data]:
     return grids
 
 
-def _ranks(run: Run, ranks: list[int]) -> list[Data]:
+def _ranks(run: Reader, ranks: list[int]) -> list[Data]:
     cells, grids = _query(run, "ranks"), []
     for kind, columns in _columns(run, "rank_column").items():
         if own := of_kind(cells, kind):
@@ -87,7 +87,7 @@ def _ranks(run: Run, ranks: list[int]) -> list[Data]:
     return grids
 
 
-def _histograms(run: Run, named: Sequence[tuple[Any, ...]]) -> Data:
+def _histograms(run: Reader, named: Sequence[tuple[Any, ...]]) -> Data:
     kinds, names, steps = ([place[i] for place in named] for i in range(3))
     _query(run, "histograms", kinds=kinds, names=names, steps=steps)
     table = run.sql(
@@ -110,7 +110,7 @@ def _tensor_list(tensors: pa.Table) -> Data:
     }
 
 
-def pictures(run: Run, named: Sequence[tuple[Any, ...]], detail: float) -> Data:
+def pictures(run: Reader, named: Sequence[tuple[Any, ...]], detail: float) -> Data:
     """Everything that is drawn of one run. `named` holds each finding's kind, name and step."""
     coverage = run.coverage()
     records = [record for attempt in coverage for record in attempt.records]

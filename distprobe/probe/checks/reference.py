@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from distprobe.format.wording import some
 from distprobe.probe import torch_private
 from distprobe.probe.checks.call import Recording, Script, output_slots, random_state
 from distprobe.probe.checks.copies import COMPILED, is_ordinary
@@ -297,8 +298,7 @@ class Reference(Collector):
                         self._skip(name, "it ran in compiled code, or not at all")
         while self._unreported:
             reason, names = self._unreported.popitem()
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            message = f"the reference probe skips {', '.join(names[:3])}{more}: {reason}"
+            message = f"the reference probe skips {some(names)}: {reason}"
             self.session.faults.warn(f"reference {reason}", message)
 
     def close(self) -> None:

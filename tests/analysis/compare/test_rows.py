@@ -168,7 +168,7 @@ def test_names_on_one_side_are_listed_and_can_be_mapped(compare):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"step": 1}, "no step in common: A has 0 and B has 1"),
+        ({"step": 1}, "no step in common: A has step 0 and B has step 1"),
         ({"name": "v"}, "no tensor in common: A has names such as 'w' and B such as 'v'"),
         ({"kind": "param"}, "no tensor in common: A has rows of .*grad"),
     ],

@@ -184,7 +184,7 @@ def test_layouts_are_close_and_faults_are_placed_across_them(base, tmp_path):
     comparison = base.compare(tmp_path / "data")
     assert place(comparison)[:2] == (2, "unclipped_grad")
     assert "the batches of step 2 differ too, by their pooled statistics" in comparison.notes
-    shutil.rmtree(open_run(tmp_path / "swapped").folder.shards)
+    shutil.rmtree(open_run(tmp_path / "swapped").path / "shards")
     comparison = ddp.compare(tmp_path / "swapped")
     assert place(comparison) == (0, "param", "layers.1.up.weight")
     assert "same values in another order" in comparison.first.message

@@ -62,6 +62,20 @@ def test_each_level_has_msprobes_bytes(tmp_path, level, header, own):
         assert (directions.dtype, directions.tolist()) == (bool, (W > 0).tolist())
 
 
+def test_a_dump_path_of_another_job_is_refused_before_step_0(tmp_path):
+    dump, config = capture(tmp_path, {"w": W}, "L1").parent, tmp_path / "config.json"
+    config.write_text(json.dumps({"dump_path": str(dump), "grad_probe": {}}))
+    keys = {"msprobe_config": config, "merge": False}
+    with pytest.raises(distprobe.ConfigError, match="holds another job's files"):
+        distprobe.attach(nn.Linear(1, 1), run_dir=tmp_path / "other", **keys)
+    assert not (tmp_path / "other").exists()
+    with distprobe.attach(nn.Linear(1, 1), run_dir=tmp_path / "run", **keys) as probe:
+        assert probe.attempt == 1
+    (dump / ".distprobe-msprobe.json").unlink()  # as if msprobe itself had written the folder
+    with pytest.raises(distprobe.ConfigError, match="holds another job's files"):
+        distprobe.attach(nn.Linear(1, 1), run_dir=tmp_path / "run", **keys)
+
+
 def test_nan_is_in_no_interval_and_neither_it_nor_inf_is_hidden(tmp_path):
     gradients = {
         "nan": torch.tensor([torch.nan, 2.0]),

@@ -9,7 +9,7 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from distprobe.cli.overrides import LIST_KEYS, TEXT_KEYS
+from distprobe.cli.config.overrides import LIST_KEYS, TEXT_KEYS
 from distprobe.format.errors import ConfigError
 from distprobe.format.text import read_text
 

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distprobe.analysis.compare.result import Comparison, Difference
-from distprobe.cli.output import count, print_table, say
+from distprobe.cli.output import print_table, say
 from distprobe.cli.overview import Line, print_lines
+from distprobe.format.wording import count, some
 
 Row = dict[str, Any]
 
@@ -48,9 +49,7 @@ def _verdict(comparison: Comparison, n_tensors: int, everything: bool) -> Iterat
         yield Line("first bits", f"{place}: {unequal.message}")
     for label, names in (("only in A", comparison.only_a), ("only in B", comparison.only_b)):
         if names:
-            shown = names if everything else names[:_MOST_NAMES]
-            more = f" and {len(names) - len(shown)} more" * (len(names) > len(shown))
-            yield Line(label, ", ".join(shown) + more)
+            yield Line(label, some(names, len(names) if everything else _MOST_NAMES))
     if comparison.only_a and comparison.only_b:
         yield Line("note", "--map OLD=NEW pairs a name in A with one in B")
     for note in comparison.notes:

@@ -15,8 +15,8 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distprobe.cli.config_files import UserFolder, find_yaml, read_yaml
-from distprobe.cli.overrides import hydra_override, list_items, quoted, split_override
+from distprobe.cli.config.files import UserFolder, find_yaml, read_yaml
+from distprobe.cli.config.overrides import hydra_override, list_items, quoted, split_override
 from distprobe.format.errors import ConfigError, suggest
 
 CONF = Path(str(files("distprobe.conf")))

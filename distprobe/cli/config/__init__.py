@@ -1,0 +1,1 @@
+"""The Hydra entrypoints' configuration: from conf/, files and overrides to frozen dataclasses."""

@@ -1,0 +1,40 @@
+"""The phrases that messages share: counts, lists that are cut short, and paths to type."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from distprobe.format.ranges import format_numbers
+
+
+def count(amount: int, noun: str) -> str:
+    """`1 step`, `1,024 steps`."""
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def numbered(noun: str, numbers: Iterable[int | None]) -> str:
+    """`rank 3`, or `ranks 0-2,5`, cut short if there are many."""
+    known = {number for number in numbers if number is not None}
+    text = format_numbers(known)
+    if len(text) > 40:
+        text = f"{text[: text.rindex(',', 0, 30)]},...,{max(known)} ({len(known):,} in all)"
+    return f"{noun}{'s' * (len(known) != 1)} {text}"
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    """`a, b, c and 9 more`."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(name[:200] for name in names[:limit]) + more
+
+
+def as_argument(path: str | Path) -> str:
+    """`path`, relative if it lies in the working folder, and never like a flag."""
+    with suppress(ValueError, OSError):
+        path = Path(path).relative_to(Path.cwd())
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def shell_path(path: str | Path) -> str:
+    """`path` as one would type it here."""
+    return shlex.quote(as_argument(path))
