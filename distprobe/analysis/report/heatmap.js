@@ -1,6 +1,7 @@
 // Heatmaps by step: one colour scale for values, and a colour of its own for each other state.
 
-const SCALE = ["#f2f9ea", "#c3e6c0", "#7bccc4", "#3f9fc9", "#0f62a8", "#0a2a5e"];
+// Blue throughout: to many colour-blind readers, a blue-green looks like the grey of zero.
+const SCALE = ["#eaf2fc", "#b9d5f5", "#7db2ea", "#3f88d6", "#135cae", "#0a2a5e"];
 // Worst first. Those from `absent` on need not be faults.
 const STATES = {
   nan: ["NaN", COLOUR.nan],
@@ -9,10 +10,10 @@ const STATES = {
   later: ["NaN or Inf, after another rank's", COLOUR.later],
   copied: ["same batch as another rank", COLOUR.differs],
   unlike: ["differs in shape or in NaNs", COLOUR.nan],
-  absent: ["no gradient", "#4a4f57"],
-  zero: ["zero", "#b4bac3"],
-  equal: ["identical", "#c5cad3"],
-  uncounted: ["does not count", "#8b929c"],
+  absent: ["no gradient", "#141414"],
+  zero: ["zero", "#b5b2aa"],
+  equal: ["identical", "#b5b2aa"],
+  uncounted: ["does not count", "#84806f"],
 };
 const STATE_KEYS = Object.keys(STATES);
 const MOST_ROWS = 80;

@@ -1,11 +1,14 @@
 """The report in headless Chromium. Every page must load with no error and no request."""
 
+import io
 import os
 import shutil
 from contextlib import contextmanager
+from importlib.resources import files
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from distprobe.cli import main
 from distprobe.format.folder import create_folder
@@ -196,3 +199,36 @@ def test_a_run_with_no_rows_opens(browser, tmp_path):
     assert main(["report", str(create_folder(tmp_path).root)]) == 0
     with opened(browser, tmp_path / "report.html") as page:
         assert "No tensors were captured." in page.inner_text("#layers")
+
+
+SWATCHES = """
+const states = [...new Set(Object.values(STATES).map(([, colour]) => colour))];
+const strip = (paint) => `<div style="height:10px;width:100px;background:${paint}"></div>`;
+document.body.style.margin = 0;
+document.body.innerHTML = [`linear-gradient(to right, ${SCALE})`, ...states].map(strip).join("");
+return states.length;
+"""
+
+
+def cielab(pixels):
+    rgb = np.asarray(pixels)[..., :3] / 255
+    linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
+    to_xyz = [[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]]
+    xyz = linear @ np.transpose(to_xyz) / [0.9505, 1, 1.089]
+    x, y, z = np.moveaxis(np.where(xyz > 0.008856, np.cbrt(xyz), 7.787 * xyz + 16 / 116), -1, 0)
+    return np.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], -1)
+
+
+@pytest.mark.parametrize("vision", ["none", "protanopia", "deuteranopia", "tritanopia"])
+def test_no_state_looks_like_a_value_or_like_another_to_any_reader(browser, vision):
+    own = files("distprobe.analysis.report")
+    script = "".join((own / name).read_text() for name in ("lines.js", "heatmap.js"))
+    with browser.new_page() as page:
+        n_states = page.evaluate(f"() => {{{script}{SWATCHES}}}")
+        emulation = page.context.new_cdp_session(page)
+        emulation.send("Emulation.setEmulatedVisionDeficiency", {"type": vision})
+        seen = cielab(Image.open(io.BytesIO(page.screenshot())))
+    scale, states = seen[5, 1:99], seen[15 : 10 * n_states + 15 : 10, 50]
+    for index, state in enumerate(states):
+        others = np.concatenate([scale, np.delete(states, index, 0)])
+        assert np.linalg.norm(others - state, axis=1).min() > 15, index
