@@ -9,6 +9,7 @@ sketch: 64            # 0 turns it off
 bounds: null          # such as [-1,0,1]
 merge: auto
 list_names: false     # print what each probe would capture, and stop
+log_backward: false   # log the scalar that a script calls backward() on, as its loss
 msprobe_config: null
 on_error: warn        # or raise
 tensors_budget: null  # bytes a rank for probe.NAME.tensors=true; null: 1GB

@@ -39,7 +39,8 @@ def extent(record: CheckpointRecord) -> str:
 
 
 def warn(notes: Iterable[str], label: str = "") -> None:
-    """Notes start with their file's name, which is also the label of a file given alone."""
+    """Notes start with their file's name, in which the path of a file given alone ends."""
     for note in notes:
-        where = f"{label}: " if label and not note.startswith(f"{label}: ") else ""
+        note = note.removeprefix(f"{Path(label).name}: ") if label else note
+        where = f"{label}: " if label else ""
         print(printable(f"warning: {where}{note}"), file=sys.stderr)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distprobe.probe import torch_private, zero
 from distprobe.probe.activations import Activations
+from distprobe.probe.backward_loss import BackwardLoss
 from distprobe.probe.catalog import Catalog
 from distprobe.probe.checks.reference import Reference
 from distprobe.probe.clock import Clock
@@ -33,6 +34,7 @@ from distprobe.probe.weights import Weight
 COLLECTORS: tuple[type[Collector], ...] = (
     Values,
     Activations,
+    BackwardLoss,
     Gradients,
     StopOnNan,
     Updates,

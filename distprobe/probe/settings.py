@@ -42,6 +42,7 @@ class Settings:
     tensors_budget: int
     flight: FlightOptions
     stop_on_nan: bool
+    log_backward: bool
     msprobe: MsprobeConfig | None
     config: Mapping[str, Any]
 
@@ -108,6 +109,7 @@ def _parse(
     flight_after: Any = 2,
     flight_spike: Any = 10.0,
     stop_on_nan: Any = False,
+    log_backward: Any = False,
     dp_group: Any = None,
     tp_group: Any = None,
     shard_dims: Any = None,
@@ -167,6 +169,7 @@ def _parse(
         tensors_budget=_size("tensors_budget", tensors_budget),
         flight=recorder,
         stop_on_nan=parse_flag("stop_on_nan", stop_on_nan),
+        log_backward=parse_flag("log_backward", log_backward),
         msprobe=msprobe,
         config={**resolved, **(config or {})},
     )

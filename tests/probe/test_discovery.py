@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -177,3 +178,32 @@ def test_wrappers_are_found_with_their_layout(tmp_path):
     run_ranks(distributed_jobs, 2, tmp_path)
     for layout in ("ddp", "fsdp"):
         assert rows(tmp_path / f"{layout}-True") == rows(tmp_path / f"{layout}-False")
+
+
+@pytest.mark.parametrize("how", ["plain", "scaled", "mode", "compiled"])
+def test_log_backward_logs_each_loss_once_and_changes_nothing(tmp_path, how):
+    def job():
+        model, losses = Toy(), []
+        optimizer = torch.optim.Adam(model.parameters())
+        scaler = torch.amp.GradScaler("cpu", init_scale=256.0, enabled=how == "scaled")
+
+        def learn(x):
+            loss = model(x).square().mean()
+            scaler.scale(loss).backward()
+            return loss
+
+        learn = torch.compile(learn, backend="eager") if how == "compiled" else learn
+        for step in range(3):
+            with torch.device("cpu") if how == "mode" else nullcontext():
+                losses.append(learn(batch(step)).item())
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        return losses, bits(model)
+
+    original = torch.Tensor.backward
+    torch.compiler.reset()
+    with attach(None, None, tmp_path, "grads", steps="0,2", log_backward=True):
+        losses, weights = job()
+    assert torch.Tensor.backward is original
+    assert (losses, weights) == job()
+    logged = [(row["step"], row["name"], row["mean"]) for row in shards(tmp_path, kind="logged")]
+    assert logged == [(0, "loss", losses[0]), (2, "loss", losses[2])]

@@ -47,7 +47,8 @@ def _message(row: Rows) -> str:
         if a != b:
             return f"it holds {a:,} {word} in A and {b:,} in B"
     if row.odd_replicas:
-        return "the ranks' copies of it disagree in one run; `distprobe diagnose` names the ranks"
+        side = "A" if row.odd_a else "B"
+        return f"the ranks' copies of it disagree in {side}; `distprobe diagnose` names the ranks"
     if row.whole_numbers:
         return "it holds other values"
     if row.numel == 1:

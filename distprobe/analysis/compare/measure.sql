@@ -64,7 +64,7 @@ SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same
     coalesce(len(list_filter(a.global_shape, lambda n: n > 1)), 2) AS n_dims,
     distance, CASE WHEN equal AND l2 > 0 THEN 1 WHEN sketched THEN 1 - chord / 2 END AS cosine,
     NOT (equal OR sketched OR least(l2_a, l2_b) = 0) AS bounded,
-    if(isfinite(gap), gap, 0) AS gap, a.odd != b.odd AS odd_replicas,
+    if(isfinite(gap), gap, 0) AS gap, a.odd != b.odd AS odd_replicas, a.odd AS odd_a,
     coalesce(a.rms, sqrt(a.sketch_squares / a.numel)) AS rms_a,
     coalesce(b.rms, sqrt(b.sketch_squares / b.numel)) AS rms_b,
     coalesce(CASE WHEN isfinite(greatest(rms_a, rms_b)) THEN greatest(rms_a, rms_b) END, 0) AS rms,

@@ -1,9 +1,9 @@
 // Line charts, and the look that all charts share.
 
-// From Okabe and Ito's palette, which readers with any colour blindness can tell apart.
+// The lines are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOUR = {
   lines: ["#0072b2", "#e69f00", "#56b4e9", "#cc79a7"], other: "#3d4451",
-  nan: "#d55e00", later: "#f3c3a0", inf: "#f0c419", differs: "#b4559a", zero: "#8b929c",
+  nan: "#d55e00", later: "#fde0b8", inf: "#e8c000", differs: "#8f2045", zero: "#8b929c",
   ink: "#1c2330", faint: "#5d6675", grid: "#e8ebf0",
 };
 
@@ -95,7 +95,7 @@ const isUnclipped = (curve, [first]) =>
 
 function drawCurves(step = null) {
   const absent = {
-    loss: 'No loss was logged. Call probe.log("loss", loss) at each step.',
+    loss: 'No loss was logged. Capture with log_backward=true, or call probe.log("loss", loss).',
     norm: "No gradients were captured. Add the grads probe.",
   };
   for (const key of ["loss", "norm"]) {
