@@ -21,13 +21,20 @@ def value_of(code: Code, block: Value, word: Value) -> tuple[Value]:
 
 @emitted(int64, int64, int64, int64, int64, float64, float64, float64)
 def sweep(code: Code, block: Value, size: Value, *arguments: Value) -> tuple[Value, ...]:
-    """`fingerprint`, `scan` and `sums` in one pass, for narrow values that are finite and not tiny.
+    """`fingerprint`, `scan` and `sums` together, for narrow values that are finite and not tiny.
 
     Unless `how` is IN_BLOCK, it fills the block as it goes, from each group's address in `sources`.
     """
     keys, sources, ahead, how, rows, buckets = arguments
     hashed, extremes = Fingerprint(code, block, size, keys), Extremes(code, block)
     summed = Sums(code, keys, rows, buckets)
+    tallies: list[Callable[[Value, Value], None]] = [
+        hashed.add,
+        lambda words, _: extremes.add(words),
+        lambda words, group: summed.add(words.view(F32).cast("fpext", F64), group),
+    ]
+    # With narrower vectors, the three together would not fit in the registers.
+    n_fused = 3 if code.has("avx512f") else 1
     for case, read in cpu_fill.readers(code).items():
         with code.when(how.equals(case)), code.loop(size >> 4) as group:
             source = sources.load(group)
@@ -36,9 +43,11 @@ def sweep(code: Code, block: Value, size: Value, *arguments: Value) -> tuple[Val
                 words = block.load(group * LANES, LANES)
             else:
                 block.store(group * LANES, words := read(source))
-            hashed.add(words, group)
-            extremes.add(words)
-            summed.add(words.view(F32).cast("fpext", F64), group)
+            for add in tallies[:n_fused]:
+                add(words, group)
+    for add in tallies[n_fused:]:
+        with code.loop(size >> 4) as group:
+            add(block.load(group * LANES, LANES), group)
     return *hashed.results(), *extremes.results(), *summed.results()
 
 
