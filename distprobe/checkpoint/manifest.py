@@ -4,16 +4,16 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any
 
 from distprobe.checkpoint.listing import SKIPPED_FOLDERS
 from distprobe.checkpoint.problems import Problem
 from distprobe.format.errors import InputError
 from distprobe.format.libraries import library_versions
 from distprobe.format.text import open_text, read_json
+from distprobe.format.typed import typed
 from distprobe.format.version import check_version
 
 FORMAT = "distprobe-manifest"
@@ -108,36 +108,6 @@ def manifest_json(checkpoints: Sequence[CheckpointRecord]) -> str:
     return _dump({**head, **record, "checkpoints": tuple(checkpoints)}) + "\n"
 
 
-_Record = TypeVar("_Record")
-
-
-def _typed(kind: Any, value: Any, where: str) -> Any:
-    """`value` as the field type `kind`."""
-    if isinstance(kind, UnionType):
-        return None if value is None else _typed(get_args(kind)[0], value, where)
-    if get_origin(kind) is tuple and isinstance(value, list):
-        item_kind = get_args(kind)[0]
-        return tuple(_typed(item_kind, item, where) for item in value)
-    if kind is float and type(value) in (int, float) and abs(value) <= 1.7976931348623157e308:
-        return float(value)
-    if type(value) is kind and kind is not float and (kind is not int or 0 <= value < 2**63):
-        return value
-    if hasattr(kind, "__dataclass_fields__") and isinstance(value, dict):
-        return _record(kind, value, where)
-    raise ValueError(f"{where} holds a value of the wrong type")
-
-
-def _record(kind: type[_Record], value: dict[str, Any], where: str) -> _Record:
-    """Keys that a later version added are passed over."""
-    given = {}
-    for column in fields(kind):  # type: ignore[arg-type]
-        if column.name in value:
-            given[column.name] = _typed(column.type, value[column.name], f"{where}.{column.name}")
-        elif column.default is MISSING:
-            raise ValueError(f"{where} lacks {column.name}")
-    return kind(**given)
-
-
 def is_manifest(path: Path) -> bool:
     """Whether `path` is a manifest in JSON, even one that another tool has reformatted."""
     if not path.is_file() or (size := path.stat().st_size) > MAX_MANIFEST:
@@ -161,9 +131,9 @@ def read_manifest(path: Path) -> tuple[CheckpointRecord, ...]:
         raise InputError(f"{path} is not a manifest; {remedy}")
     match read_json(path):
         case {"format_version": int(number), **rest}:
-            check_version(number, path)
+            check_version(number, path, MANIFEST_VERSION)
             try:
-                return _typed(tuple[CheckpointRecord, ...], rest.get("checkpoints"), "checkpoints")
+                return typed(tuple[CheckpointRecord, ...], rest.get("checkpoints"), "checkpoints")
             except ValueError as error:
                 raise InputError(f"{path} is damaged: {error}; {remedy}") from None
     raise InputError(f"{path} has no format_version; {remedy}")

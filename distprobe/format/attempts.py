@@ -1,14 +1,15 @@
 """What each attempt was asked to do, and how each of its ranks ended."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar
 
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
 from distprobe.format.text import read_json
+from distprobe.format.typed import typed
 
 
 @dataclass(frozen=True)
@@ -66,22 +67,12 @@ class RankRecord:
 _Record = TypeVar("_Record", AttemptRecord, RankRecord)
 
 
-def _json_types(kind: Any) -> Any:
-    """What `isinstance` takes for a field's type, without looking inside lists and dicts."""
-    if get_origin(kind) in (list, dict):
-        return get_origin(kind)
-    return int | float if kind is float else kind
-
-
 def _read(kind: type[_Record], paths: list[Path]) -> list[_Record]:
     """Records from the readable `paths`. A rank whose record is damaged shows as having none."""
-    types = {column.name: _json_types(column.type) for column in fields(kind)}
     records = []
     for path in sorted(paths):
-        with suppress(InputError, TypeError, AttributeError):
-            known = {key: value for key, value in read_json(path).items() if key in types}
-            if all(isinstance(value, types[key]) for key, value in known.items()):
-                records.append(kind(**known))
+        with suppress(InputError, ValueError):
+            records.append(typed(kind, read_json(path), path.name))
     return records
 
 

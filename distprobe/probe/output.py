@@ -32,7 +32,7 @@ class Output:
             attempt=0,
             world_size=self.launch.world_size,
             started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            command=sys.argv,
+            command=list(map(str, sys.argv)),
             config=dict(settings.config),
             versions=library_versions("torch", "numpy", "numba", "pyarrow"),
             ranks=str(parse_ranges(ranks, "ranks")),

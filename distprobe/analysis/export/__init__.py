@@ -57,7 +57,7 @@ def _earlier_files(receipt: Path, run_id: str) -> set[str]:
         return set()
     match read_json(receipt):
         case {"format_version": int(version), "run_id": owner, "files": dict(files)}:
-            check_version(version, receipt)
+            check_version(version, receipt, _RECEIPT_VERSION)
         case _:
             raise InputError(f"{receipt} is not distprobe's; choose another --output")
     folder = receipt.parent.resolve()
