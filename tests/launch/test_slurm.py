@@ -84,8 +84,9 @@ def test_the_warning_signal_requeues_and_the_merge_follows_a_failure(cluster, la
     until(lambda: len(list(tmp_path.glob("arguments-*"))) == 2, "the first attempt")
     cluster.run("scancel", "--batch", "--signal=USR1", capture)
     until(lambda: cluster.job(capture)["JobState"] == "PENDING", "the requeue")
-    # Slurm holds a requeued job back for two minutes.
-    cluster.run("scontrol", "update", f"JobId={capture}", "StartTime=now")
+    # Slurm holds a requeued job back for two minutes. Some wait has to stay: a job that starts in
+    # the second of its requeue is killed with "Job credential revoked".
+    cluster.run("scontrol", "update", f"JobId={capture}", "StartTime=now+2")
     assert cluster.wait(merge)["JobState"] == "COMPLETED", logs(tmp_path)
     assert cluster.job(capture)["JobState"] == "FAILED"
     assert json.loads((tmp_path / "arguments-1.json").read_text()) == arguments
