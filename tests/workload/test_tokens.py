@@ -177,7 +177,7 @@ def test_building_again_keeps_what_is_there(tmp_path, corpus, capsys):
     ("change", "message"),
     [
         ({"format_version": 2}, "format version 2"),
-        ({"splits": {"train": {"file": "train.bin"}}}, "'sha256' is missing"),
+        ({"splits": {"train": {"file": "train.bin"}}}, "splits.train lacks sha256"),
         ({"dtype": "float32"}, "damaged"),
     ],
 )
