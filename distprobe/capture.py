@@ -66,7 +66,7 @@ def _workload(config: dict[str, Any], job: JobConfig, keys: dict[str, Any]) -> W
     """The chosen workload, checked as far as it can be before the ranks meet."""
     probes = keys["probes"] or {"grads": None}
     if job.workload == "ops":
-        from distprobe.workload.ops import OpsConfig, run_ops
+        from distprobe.workload.jobs.ops import OpsConfig, run_ops
 
         ops = build(OpsConfig, config["ops"], "ops")
         # It prints its own verdict, from the reference probe's rows.
@@ -75,12 +75,12 @@ def _workload(config: dict[str, Any], job: JobConfig, keys: dict[str, Any]) -> W
     data = replace(job.data, path=pinned(job.data.path))
     job = replace(job, checkpoint=pinned(job.checkpoint), data=data)
     if job.workload == "eval":
-        from distprobe.workload.evaluate import run_eval
+        from distprobe.workload.jobs.evaluate import run_eval
 
         if any(name.endswith("grads") or name in PRESETS for name in probes):
             job = replace(job, eval=replace(job.eval, backward=True))
         return partial(run_eval, job)
-    from distprobe.workload.train import check_train, run_train
+    from distprobe.workload.jobs.train import check_train, run_train
 
     check_train(job)
     return partial(run_train, job)

@@ -16,7 +16,7 @@ from distprobe.workload.config import GenerateConfig
 def _generate(config: dict[str, Any]) -> int:
     job = build(GenerateConfig, config)
     if is_first_rank():
-        from distprobe.workload.samples import run_generate
+        from distprobe.workload.jobs.generate import run_generate
 
         run_generate(job)
     return 0

@@ -17,7 +17,7 @@ def _tokens(config: dict[str, Any]) -> int:
     job = build(TokensConfig, config)
     if not is_first_rank():
         return 0
-    from distprobe.workload.token_report import run_tokens
+    from distprobe.workload.jobs.tokens import run_tokens
 
     return 0 if run_tokens(job) else 1
 

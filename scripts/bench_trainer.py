@@ -20,7 +20,7 @@ from bench_tools import TOOLS, Job
 from torch import Tensor, nn
 
 from distprobe.workload.config import GptSizes
-from distprobe.workload.gpt import GPT
+from distprobe.workload.model.gpt import GPT
 
 
 class Stopwatch:

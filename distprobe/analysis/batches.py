@@ -17,7 +17,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from distprobe.analysis.coverage import Coverage, Debt, debts
+from distprobe.analysis.coverage import Coverage, MissingRange, missing_ranges
 from distprobe.analysis.database import connect, fetch, literal, n_threads, read_sql
 from distprobe.analysis.inventory import ShardFile, select_shards
 from distprobe.analysis.ledger import REVISION, Batch
@@ -40,15 +40,16 @@ class Work:
     world_size: int = 1
 
 
-def _select_owed(work: Work, batch: Batch) -> str:
-    """A query for the debts of the ranks in `batch`."""
+def _select_missing(work: Work, batch: Batch) -> str:
+    """A query for the missing ranges of the ranks in `batch`."""
     coverage = next(each for each in work.coverage if each.attempt == batch.attempt)
     rows = ["(NULL::INTEGER, NULL::BIGINT, NULL::BIGINT, NULL::VARCHAR[])"] + [
         f"({rank}, {first}, {last}, [{', '.join(map(literal, kinds))}])"
-        for rank, first, last, kinds in debts(coverage)
+        for rank, first, last, kinds in missing_ranges(coverage)
         if first <= batch.last_step
     ]
-    return f"FROM (VALUES {', '.join(rows)}) t({', '.join(Debt._fields)}) WHERE rank IS NOT NULL"
+    columns = ", ".join(MissingRange._fields)
+    return f"FROM (VALUES {', '.join(rows)}) t({columns}) WHERE rank IS NOT NULL"
 
 
 def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str:
@@ -61,7 +62,7 @@ def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str
 def _summarise(work: Work, batch: Batch, among: int = 1) -> pa.Table:
     script = (
         f"CREATE VIEW batch AS {select_batch(work.folder, work.files, batch)};"
-        f"CREATE TABLE owed AS {_select_owed(work, batch)};"
+        f"CREATE TABLE owed AS {_select_missing(work, batch)};"
         + read_sql("choose")
         + read_sql("summary").replace("{buckets}", _BUCKETS)
     )
@@ -96,7 +97,7 @@ def _side_by_side(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:
 def _part(work: Work, batch: Batch) -> Path:
     """Named by all that decides its rows, so ranks that saw different files share nothing."""
     files = [(file.path, file.size, file.mtime_ns) for file in work.files if file.holds(*batch)]
-    inputs = repr((REVISION, batch, files, _select_owed(work, batch)))
+    inputs = repr((REVISION, batch, files, _select_missing(work, batch)))
     return work.folder.root / _PARTS / hashlib.sha256(inputs.encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""How far each rank got, and which rows it still owes: its record against its shards."""
+"""How far each rank got, and which of its rows are missing: its record against its shards."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class RankCoverage:
 
     rank: int
     record: RankRecord | None
-    # Whether some probe selects it. A rank that none does owes no row.
+    # Whether some probe selects it. If none does, no row is expected from it.
     selected: bool
     rows: int
     # The last step that it has a row of.
@@ -51,7 +51,7 @@ class RankCoverage:
         return max((step for step in steps if step is not None), default=None)
 
     @property
-    def owes_from(self) -> int:
+    def missing_from(self) -> int:
         """Before this step, a row that the rank lacks is one that it never made."""
         if not self.selected:
             return LAST_STEP
@@ -98,7 +98,7 @@ class Coverage:
         return sorted({text for text, _ in tried} - {text for text, matched in tried if matched})
 
 
-class Debt(NamedTuple):
+class MissingRange(NamedTuple):
     """Steps, ends included, in which a rank may lack rows of any kind but `other_kinds`."""
 
     rank: int
@@ -126,7 +126,7 @@ def _plans(record: RankRecord) -> Iterator[tuple[int, int, list[dict[str, Any]]]
     yield start, LAST_STEP, list(record.plan.values())
 
 
-def debts(coverage: Coverage) -> Iterator[Debt]:
+def missing_ranges(coverage: Coverage) -> Iterator[MissingRange]:
     """Where a missing row means that something was lost, or is still to come."""
     planned = {
         (probe["kind"], probe.get("ranks", "all"))
@@ -144,8 +144,10 @@ def debts(coverage: Coverage) -> Iterator[Debt]:
             own = {kind for kind, ranks in planned if rank.rank in _ranges(ranks)}
             periods = [(FIRST_STEP, LAST_STEP, own)]
         for first, last, own in periods:
-            if (first := max(first, rank.owes_from)) < LAST_STEP and first <= last:
-                yield Debt(rank.rank, first, last, sorted(kinds if held_back else kinds - own))
+            if (first := max(first, rank.missing_from)) < LAST_STEP and first <= last:
+                yield MissingRange(
+                    rank.rank, first, last, sorted(kinds if held_back else kinds - own)
+                )
 
 
 def read_records(folder: RunFolder) -> Records:

@@ -112,7 +112,7 @@ def _shared(columns: tuple[str, ...]) -> tuple[str, ...]:
     return columns
 
 
-def _survey(entry: ShardFile, folder: RunFolder) -> ShardFile:
+def _inspect_shard(entry: ShardFile, folder: RunFolder) -> ShardFile:
     path = folder.shards / entry.path
     if not entry.size:
         return replace(entry, problem="is empty")
@@ -155,7 +155,7 @@ def take_inventory(folder: RunFolder, known: list[ShardFile]) -> list[ShardFile]
         file = ShardFile(str(path.relative_to(folder.shards)), status.st_size, status.st_mtime_ns)
         old = readable.get(file.path)
         same = old and (old.size, old.mtime_ns) == (file.size, file.mtime_ns)
-        files.append(old if old and same else _survey(file, folder))
+        files.append(old if old and same else _inspect_shard(file, folder))
     if set(files) != set(known):
         files = list(_mark_copies(files, folder))
     return sorted(files, key=lambda file: file.path)

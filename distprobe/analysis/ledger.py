@@ -27,7 +27,7 @@ class Ledger:
 
     files: list[ShardFile] = field(default_factory=list)
     # For each (attempt, rank), the step from which a row that it lacks is missing.
-    owes_from: dict[tuple[int, int], int] = field(default_factory=dict)
+    missing_from: dict[tuple[int, int], int] = field(default_factory=dict)
 
 
 class Batch(NamedTuple):
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 
 def make_ledger(files: list[ShardFile], coverage: list[Coverage]) -> Ledger:
     """The inputs of a summary made now."""
-    steps = {(c.attempt, rank.rank): rank.owes_from for c in coverage for rank in c.ranks}
+    steps = {(c.attempt, rank.rank): rank.missing_from for c in coverage for rank in c.ranks}
     return Ledger(files, {owner: step for owner, step in steps.items() if step < LAST_STEP})
 
 
@@ -63,7 +63,9 @@ def read_ledger(root: Path, summary: os.stat_result) -> Ledger:
             ShardFile(path, size, mtime, columns[index], tuple(Span(*s) for s in spans), *notes)
             for path, size, mtime, index, spans, *notes in saved["files"]
         ]
-        return Ledger(files, {(attempt, rank): step for attempt, rank, step in saved["owes_from"]})
+        return Ledger(
+            files, {(attempt, rank): step for attempt, rank, step in saved["missing_from"]}
+        )
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return Ledger()
 
@@ -75,8 +77,13 @@ def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
         (f.path, f.size, f.mtime_ns, columns.index(f.columns), f.spans, f.problem, f.copy_of)
         for f in ledger.files
     ]
-    owes_from = [(*owner, step) for owner, step in ledger.owes_from.items()]
-    saved = {"summary": _stamp(summary), "columns": columns, "files": files, "owes_from": owes_from}
+    missing_from = [(*owner, step) for owner, step in ledger.missing_from.items()]
+    saved = {
+        "summary": _stamp(summary),
+        "columns": columns,
+        "files": files,
+        "missing_from": missing_from,
+    }
     with atomic_path(root / NAME) as temporary:
         temporary.write_text(json.dumps(saved), encoding="utf-8")
 
@@ -84,8 +91,8 @@ def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
 def _changes(old: Ledger, new: Ledger) -> Iterator[Batch]:
     for file in {f for f in old.files if f.usable} ^ {f for f in new.files if f.usable}:
         yield from (Batch(span.attempt, span.first_step, span.last_step) for span in file.spans)
-    for owner in {*old.owes_from, *new.owes_from}:
-        low, high = sorted(ledger.owes_from.get(owner, LAST_STEP) for ledger in (old, new))
+    for owner in {*old.missing_from, *new.missing_from}:
+        low, high = sorted(ledger.missing_from.get(owner, LAST_STEP) for ledger in (old, new))
         if low < high:
             yield Batch(owner[0], low, high - 1)
 

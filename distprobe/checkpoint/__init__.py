@@ -1,5 +1,5 @@
 """Safe checkpoint readers, manifests, verify and diff."""
 
-from distprobe.checkpoint.load import load_tensors
+from distprobe.checkpoint.read.load import load_tensors
 
 __all__ = ["load_tensors"]

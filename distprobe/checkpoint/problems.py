@@ -9,7 +9,7 @@ from distprobe.format.errors import InputError
 
 @dataclass(frozen=True)
 class Problem:
-    """One fault. `path` is relative to the checkpoint, and a warning does not fail it."""
+    """One fault in one file. `path` is relative to the checkpoint. Only an error fails `verify`."""
 
     problem: str
     path: str
@@ -22,7 +22,7 @@ class Problem:
 
 
 class Unreadable(InputError):
-    """A reader cannot go on with its file. `problem` is the name that `verify` gives that."""
+    """Raised when a file cannot be parsed. `problem` is the kind that `verify` reports."""
 
     def __init__(self, problem: str, message: str) -> None:
         super().__init__(message)
@@ -48,7 +48,7 @@ def unsupported(found: str) -> Unreadable:
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """Report a structure that is not what its format promises as `corrupt`."""
+    """Turn the errors that malformed data causes in a parser into one `corrupt` problem."""
     try:
         yield
     except Unreadable:
@@ -67,7 +67,7 @@ def parsing(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def recording(problems: list[Problem], path: str) -> Iterator[None]:
+def collect_problems(problems: list[Problem], path: str) -> Iterator[None]:
     """Add a failure to read `path` to `problems`, and go on after the block."""
     try:
         yield

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from distprobe.checkpoint.manifest import CheckpointRecord
+from distprobe.checkpoint.manifest.records import CheckpointRecord
 from distprobe.cli.output import printable
 from distprobe.format.errors import ConfigError
 from distprobe.format.wording import count

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from distprobe.checkpoint.diff import Change, Difference, diff, read_side
-from distprobe.checkpoint.listing import require
+from distprobe.checkpoint.diff.compare import Change, Difference, diff, read_side
+from distprobe.checkpoint.read.listing import require
 from distprobe.cli.checkpoint_io import extent, labelled, warn
 from distprobe.cli.output import number, print_json, print_table, say
 from distprobe.format.wording import count, some
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _what(change: Change) -> str:
-    a, b, far = change.a, change.b, change.how_far
+    a, b, measured = change.a, change.b, change.measured
     facts = []
     if a.shape != b.shape:
         facts.append(f"shape {list(a.shape)} -> {list(b.shape)}")
@@ -30,17 +30,17 @@ def _what(change: Change) -> str:
         facts.append(f"{a.dtype} -> {b.dtype}")
     if (a.n_nan, a.n_inf) != (b.n_nan, b.n_inf):
         facts.append(f"NaN {a.n_nan:,} -> {b.n_nan:,}, Inf {a.n_inf:,} -> {b.n_inf:,}")
-    if far.n_changed is not None:
-        where = far.first_changed and far.n_changed < a.numel
-        first = f", first at {list(far.first_changed or ())}" if where else ""
-        facts.append(f"{far.n_changed:,} of {count(a.numel, 'element')}{first}")
+    if measured.n_changed is not None:
+        where = measured.first_changed and measured.n_changed < a.numel
+        first = f", first at {list(measured.first_changed or ())}" if where else ""
+        facts.append(f"{measured.n_changed:,} of {count(a.numel, 'element')}{first}")
     return "; ".join(facts) or "values"
 
 
 def _row(change: Change) -> tuple[str, ...]:
-    far = change.how_far
-    rough = "~" if far.distance is not None and not far.exact else ""
-    return change.tensor, rough + number(far.distance), number(far.max_abs), _what(change)
+    measured = change.measured
+    rough = "~" if measured.distance is not None and not measured.exact else ""
+    return change.tensor, rough + number(measured.distance), number(measured.max_abs), _what(change)
 
 
 def _print(found: Difference, limit: int | None) -> None:
@@ -49,7 +49,7 @@ def _print(found: Difference, limit: int | None) -> None:
         print_table(header, map(_row, found.changed[:limit]), right=header[1:3])
         if limit and len(found.changed) > limit:
             say(f"and {len(found.changed) - limit:,} more; --all lists them")
-        exact = any(change.how_far.exact for change in found.changed)
+        exact = any(change.measured.exact for change in found.changed)
         say("distance is |A - B| / |A| in L2" + ("" if exact else "; ~ is estimated from sketches"))
     for side, names in (("A", found.only_a), ("B", found.only_b)):
         if names:
@@ -75,7 +75,7 @@ def _as_json(change: Change) -> dict[str, Any]:
         side: {key: getattr(tensor, key) for key in ("name", "file", "dtype", "shape")}
         for side, tensor in (("a", change.a), ("b", change.b))
     }
-    return {"tensor": change.tensor, **asdict(change.how_far), **sides}
+    return {"tensor": change.tensor, **asdict(change.measured), **sides}
 
 
 def run(args: argparse.Namespace) -> int:

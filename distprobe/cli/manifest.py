@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from distprobe.checkpoint.contents import open_checkpoint
-from distprobe.checkpoint.hashing import hash_checkpoint
-from distprobe.checkpoint.manifest import CheckpointRecord, is_manifest, manifest_json
-from distprobe.checkpoint.manifest_text import MARKDOWN_TITLE, checksum_lines, markdown
+from distprobe.checkpoint.manifest.hashing import hash_checkpoint
+from distprobe.checkpoint.manifest.records import CheckpointRecord, is_manifest, manifest_json
+from distprobe.checkpoint.manifest.text import MARKDOWN_TITLE, checksum_lines, markdown
+from distprobe.checkpoint.read.contents import open_checkpoint
 from distprobe.cli.checkpoint_io import extent, labelled, warn
 from distprobe.cli.output import print_table, say
 from distprobe.format.atomic import atomic_path

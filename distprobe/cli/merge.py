@@ -50,7 +50,7 @@ def merge_run(
     notes = []
     if saved := live_fingerprints(folder, merged):
         # Only checkpoints need torch, which takes seconds to import.
-        from distprobe.checkpoint.live import check_checkpoints
+        from distprobe.checkpoint.live.check import check_checkpoints
 
         notes = check_checkpoints(folder, saved)
     result, path = Reader(folder, merged), shell_path(folder.root)

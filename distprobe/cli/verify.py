@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from distprobe.checkpoint.verify import Verdict, verify
+from distprobe.checkpoint.verify.verdict import Verdict, verify
 from distprobe.cli.checkpoint_io import extent, labelled, warn
 from distprobe.cli.output import print_json, say
 from distprobe.format.wording import count

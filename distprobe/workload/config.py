@@ -19,7 +19,7 @@ class Limits:
 
 
 Count = Annotated[int, Limits(1)]
-Whole = Annotated[int, Limits(0)]
+NonNegative = Annotated[int, Limits(0)]
 Seed = Annotated[int, Limits(0, 2**32 - 1)]
 Layout = Literal["ddp", "fsdp", "hsdp", "tp", "fsdp_tp"]
 
@@ -97,7 +97,7 @@ class Schedule:
 @dataclass(frozen=True)
 class TrainConfig(Schedule):
     lr: Annotated[float, Limits(0, 1e30)]
-    save_every: Whole | None
+    save_every: NonNegative | None
 
 
 @dataclass(frozen=True)
@@ -128,10 +128,10 @@ class GenerateConfig(ModelSource):
     prompt_field: str
     max_new_tokens: Count
     temperature: Annotated[float, Limits(0)]
-    top_k: Whole
+    top_k: NonNegative
     top_p: Annotated[float, Limits(0, 1)]
     seed: Seed
-    top_pieces: Whole
+    top_pieces: NonNegative
     context: Count | None
     output: Path | None
 

@@ -28,7 +28,7 @@ class World:
             print(line, flush=True)
 
     def on_first_rank(self, work: Callable[[], _Result]) -> _Result:
-        """Do `work` once, and give its result or its refusal to every rank."""
+        """Run `work` on rank 0, and broadcast its result, or raise its error, on every rank."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from distprobe.checkpoint.live import check_checkpoints
+from distprobe.checkpoint.live.check import check_checkpoints
 from distprobe.cli import main
 from distprobe.stats import tensor_stats
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from distprobe.checkpoint import stream
+from distprobe.checkpoint.read import stream
 from distprobe.cli import main
 from tests.checkpoint.files import FORMATS, flip_bit, prefixed, run_json, save, weights
 

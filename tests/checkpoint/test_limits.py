@@ -18,11 +18,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from distprobe.checkpoint.contents import open_checkpoint
-from distprobe.checkpoint.diff import diff, read_side
-from distprobe.checkpoint.pickles import read_pickle
+from distprobe.checkpoint.diff.compare import diff, read_side
+from distprobe.checkpoint.formats.pickles import read_pickle
 from distprobe.checkpoint.problems import Unreadable
-from distprobe.checkpoint.verify import verify
+from distprobe.checkpoint.read.contents import open_checkpoint
+from distprobe.checkpoint.verify.verdict import verify
 from distprobe.cli import main
 from distprobe.format.errors import InputError
 from tests.checkpoint.files import save, weights

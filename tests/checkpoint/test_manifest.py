@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from distprobe.checkpoint import hashing
-from distprobe.checkpoint.manifest import read_manifest
+from distprobe.checkpoint.manifest import hashing
+from distprobe.checkpoint.manifest.records import read_manifest
 from distprobe.cli import main
 from distprobe.format.errors import InputError
 from tests.checkpoint.files import FORMATS, run_json, save, weights

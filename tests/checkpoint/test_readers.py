@@ -11,9 +11,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from distprobe.checkpoint import load_tensors, stream
-from distprobe.checkpoint.contents import open_checkpoint
-from distprobe.checkpoint.hashing import hash_checkpoint
+from distprobe.checkpoint import load_tensors
+from distprobe.checkpoint.manifest.hashing import hash_checkpoint
+from distprobe.checkpoint.read import stream
+from distprobe.checkpoint.read.contents import open_checkpoint
 from distprobe.format.errors import DistprobeWarning, InputError
 from distprobe.stats import tensor_stats
 from tests.checkpoint.files import FORMATS, prefixed, raw, run_json, save, save_dcp, weights

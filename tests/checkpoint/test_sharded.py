@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from distprobe.checkpoint import load_tensors, stream
+from distprobe.checkpoint import load_tensors
+from distprobe.checkpoint.read import stream
 from distprobe.cli import main
 from distprobe.format.errors import InputError
 from distprobe.format.folder import create_folder

@@ -6,7 +6,7 @@ from distprobe.cli.config.compose import compose_config
 from distprobe.cli.config.sections import build
 from distprobe.format.errors import InputError
 from distprobe.workload.config import DataConfig
-from distprobe.workload.corpus import corpus_splits
+from distprobe.workload.data.corpus import corpus_splits
 from tests.workload.jobs import SAVED_AS, jsonl
 
 TEXTS = ["naïve café", "  indented, with a\ttab", "日本語 \u2028 and 🙂"]

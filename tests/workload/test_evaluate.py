@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from distprobe import capture
 from distprobe.workload.config import GptSizes
-from distprobe.workload.gpt import GPT
+from distprobe.workload.model.gpt import GPT
 from tests.ranks import run_ranks
 from tests.workload.jobs import SIZES, jsonl, refusal, run, sentences
 

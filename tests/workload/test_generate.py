@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from distprobe import generate
-from distprobe.workload.sampling import sampler
-from distprobe.workload.tokenizer import load_tokenizer
+from distprobe.workload.data.tokenizer import load_tokenizer
+from distprobe.workload.model.sampling import sampler
 from tests.workload.jobs import FROZEN, SAVED_AS, jsonl, refusal
 
 

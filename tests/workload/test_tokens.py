@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distprobe import capture, tokens
-from distprobe.workload import batches
-from distprobe.workload.batch_timing import batch_ways
+from distprobe.workload.data import batches
+from distprobe.workload.data.batch_timing import batch_builders
 from tests.workload.jobs import FROZEN, SMALL, jsonl, refusal, sentences
 
 
@@ -155,7 +155,7 @@ def test_sliding_windows_score_each_target_once(window, extra, stride):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_the_four_timed_ways_build_the_same_batches():
     plan = [np.array([0, 9, 4]), np.array([11, 1, 2])]
-    ways = batch_ways(np.arange(100, 120, dtype="<u2"), 8, plan)
+    ways = batch_builders(np.arange(100, 120, dtype="<u2"), 8, plan)
     assert len(ways) == 4
     for way in ways.values():
         for starts, (inputs, targets) in zip(plan, way, strict=True):

@@ -1,0 +1,1 @@
+"""`distprobe diff`: pairs the tensors of two checkpoints and measures how they differ."""

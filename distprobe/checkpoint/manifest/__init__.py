@@ -1,0 +1,1 @@
+"""Manifests: the hashes and statistics of a checkpoint's files and tensors."""

@@ -1,0 +1,1 @@
+"""Opens a whole checkpoint, of any number of files, and reads its tensors."""

@@ -1,0 +1,74 @@
+"""Loads a checkpoint's weights into memory."""
+
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from distprobe.checkpoint.formats.stored import StoredTensor
+from distprobe.checkpoint.problems import Problem, collect_problems
+from distprobe.checkpoint.read.contents import open_checkpoint
+from distprobe.checkpoint.read.roles import is_standard_file, is_state_file, weight_keys
+from distprobe.format.errors import DistprobeWarning, InputError
+from distprobe.format.wording import some
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _one_model(path: Path, parts: dict[str, dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    """The weights that a loader would take from a folder that may hold several sets."""
+    depth = min(part.count("/") for part in parts)
+    chosen = [part for part in parts if part.count("/") == depth]
+    if standard := [part for part in chosen if is_standard_file(part)]:
+        chosen = [min(standard, key=lambda part: ("adapter" in part, ".safetensors" not in part))]
+    weights: dict[str, StoredTensor] = {}
+    for part in chosen:
+        if shared := weights.keys() & parts[part].keys():
+            # Beside tensors that were joined from each rank's piece, the ranks' others are copies.
+            if any("*" in name for name in chosen):
+                continue
+            raise InputError(
+                f"{path} holds several sets of weights: {min(shared)} is in both "
+                f"{weights[min(shared)].file} and {parts[part][min(shared)].file}; give one of them"
+            )
+        weights |= parts[part]
+    return weights
+
+
+def load_tensors(path: str | Path) -> dict[str, "torch.Tensor"]:
+    """The weights and buffers in any supported format, under the unwrapped model's names."""
+    from distprobe.checkpoint.read.stream import read_whole
+
+    contents = open_checkpoint(Path(path).expanduser())
+    parts: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for tensor, key in zip(contents.tensors, weight_keys(contents.tensors), strict=True):
+        if key is not None:
+            parts[tensor.part][key] = tensor
+    faults = [
+        problem for problem in contents.problems if not (parts and is_state_file(problem.path))
+    ]
+    if faults:
+        raise InputError(f"cannot load {path}: {faults[0]}")
+    if not parts:
+        raise InputError(
+            f"{path} holds no weights; give a safetensors or torch.save file, or a folder of them"
+        )
+    weights = _one_model(contents.path, parts)
+    if pieces := [key for key, tensor in weights.items() if tensor.place]:
+        raise InputError(
+            f"{path} holds only some ranks' pieces of {some(pieces)}; "
+            "give a folder with every rank's file"
+        )
+    files = {tensor.file for tensor in weights.values()}
+    for note in contents.notes:
+        if note.partition(": ")[0] in files:
+            warnings.warn(note, DistprobeWarning, stacklevel=2)
+    loaded, failures = {}, list[Problem]()
+    for tensor in weights.values():
+        with collect_problems(failures, tensor.file):
+            if tensor.identity not in loaded:
+                loaded[tensor.identity] = read_whole(tensor)
+        if failures:
+            raise InputError(f"cannot load {path}: {failures[0]}")
+    return {key: loaded[tensor.identity] for key, tensor in weights.items()}

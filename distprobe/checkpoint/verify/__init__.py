@@ -1,0 +1,1 @@
+"""`distprobe verify`: finds damage, bad values and changes since a manifest."""

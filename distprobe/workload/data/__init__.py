@@ -1,0 +1,1 @@
+"""The jobs' data: corpora, tokenizers, token files, batches and their audits."""

@@ -1,0 +1,1 @@
+"""The built-in jobs: train, evaluate, generate, tokens and ops."""

@@ -1,0 +1,185 @@
+"""`workload=eval`: a checkpoint's loss and activation scale on evenly spaced windows."""
+
+import math
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from distprobe.format.atomic import write_json
+from distprobe.format.errors import ConfigError, InputError
+from distprobe.format.folder import RunFolder
+from distprobe.workload.config import DataConfig, EvalConfig, GptSizes, HfModel, JobConfig
+from distprobe.workload.data.batches import gather, sliding_windows, spaced_starts
+from distprobe.workload.data.corpus import Split, corpus_splits
+from distprobe.workload.data.token_files import is_token_folder, map_tokens, read_manifest
+from distprobe.workload.jobs.block_scales import pooled, watching_blocks
+from distprobe.workload.jobs.prepare import Attach, choose_window, prepare_tokens, token_losses
+from distprobe.workload.model.loading import ResolvedModel, load_model, resolve_model
+from distprobe.workload.model.parallel import MeshShape, parallelize, plan_mesh
+from distprobe.workload.records import FORMAT_VERSION, finite_or_none
+from distprobe.workload.world import World
+
+if TYPE_CHECKING:
+    from distprobe import Probe
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    model: nn.Module
+    tokens: np.ndarray
+    window: int
+    batch_size: int
+    grid: MeshShape
+    world: World
+
+    def losses(self, starts: np.ndarray) -> torch.Tensor:
+        return token_losses(self.model, gather(self.tokens, starts, self.window), self.world.device)
+
+    def gather(self, value: Any) -> list[Any]:
+        """`value` from one rank of each tensor-parallel group, whose ranks all hold the same."""
+        return self.world.gather(value)[:: self.grid.tp]
+
+
+def _eval_split(data: DataConfig) -> dict[str, Split]:
+    """All of a single corpus, or the validation split of one that has splits."""
+    splits = corpus_splits(data, hold_out=data.path is None)
+    return {"val": splits.get("val") or splits.get("test") or splits["train"]}
+
+
+def _score_windows(
+    scorer: _Scorer, starts: np.ndarray, probe: "Probe", *, backward: bool
+) -> dict[str, Any]:
+    grid, total = scorer.grid, 0.0
+    # Every rank has work in every step, as FSDP needs: a short last batch joins the one before.
+    edges = [*range(0, len(starts) - grid.dp_size + 1, scorer.batch_size), len(starts)]
+    with watching_blocks(scorer.model) as scales, torch.set_grad_enabled(backward):
+        for low, high in pairwise(edges):
+            losses = scorer.losses(grid.share(starts[low:high], scorer.world.rank))
+            total += losses.detach().double().sum().item()
+            loss = losses.sum() * (grid.dp_size / ((high - low) * scorer.window))
+            probe.log("loss", loss)
+            if backward:
+                loss.backward()
+            probe.step()
+            scorer.model.zero_grad()
+    by_rank = scorer.gather(scales)
+    names = dict.fromkeys(name for seen in by_rank for name in seen)
+    return {
+        "loss": finite_or_none(sum(scorer.gather(total)) / (len(starts) * scorer.window)),
+        "blocks": [
+            {"name": name, **asdict(pooled(seen[name] for seen in by_rank if name in seen))}
+            for name in names
+        ],
+    }
+
+
+def _score_everything(scorer: _Scorer, stride: int) -> dict[str, Any]:
+    starts, scored = sliding_windows(len(scorer.tokens), scorer.window, stride)
+    # Windows that score nothing fill the last batch, so that all ranks make the same calls.
+    padding = (0, -len(starts) % scorer.grid.dp_size)
+    starts, scored, total = np.pad(starts, padding), np.pad(scored, padding), 0.0
+    mine = scorer.grid.share(np.arange(len(starts)), scorer.world.rank)
+    with torch.no_grad():
+        for rows in np.array_split(mine, math.ceil(len(starts) / scorer.batch_size)):
+            losses = scorer.losses(starts[rows]).double().cpu().numpy()
+            total += losses[np.arange(scorer.window) >= scorer.window - scored[rows, None]].sum()
+    loss = float(sum(scorer.gather(total)) / scored.sum())
+    return {
+        "perplexity": finite_or_none(torch.tensor(loss, dtype=torch.float64).exp().item()),
+        "loss": finite_or_none(loss),
+        "targets": int(scored.sum()),
+        "stride": stride,
+    }
+
+
+def _figure(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.6g}"
+
+
+def _report(result: dict[str, Any]) -> str:
+    width = max(map(len, ["block", *(block["name"] for block in result["blocks"])]))
+    row = f"{{:{width}}}  {{:>12}}  {{:>12}}  {{:>12}}  {{:>12}}".format
+    lines = [row("block", "elements", "finite", "rms", "abs max")]
+    for b in result["blocks"]:
+        figures = f"{b['numel']:,}", f"{b['finite']:,}", _figure(b["rms"]), _figure(b["abs_max"])
+        lines.append(row(b["name"], *figures))
+    lines.append(f"loss {_figure(result['loss'])}")
+    if whole := result["sliding"]:
+        lines.append(
+            f"perplexity {_figure(whole['perplexity'])} over {whole['targets']:,} targets, "
+            f"stride {whole['stride']}"
+        )
+    return "\n".join(lines)
+
+
+def _check_model(resolved: ResolvedModel, data: DataConfig) -> list[str]:
+    is_new = isinstance(resolved.model, GptSizes) and not resolved.checkpoint
+    if not (resolved.tokenizer or is_new or is_token_folder(data.path)):
+        raise ConfigError("the model comes with no tokenizer; give one with tokenizer=PATH")
+    if isinstance(resolved.model, HfModel) or resolved.checkpoint:
+        return []
+    return ["no checkpoint was given: these are the model's initial weights"]
+
+
+def _plan_windows(config: EvalConfig, n_tokens: int, window: int, dp_size: int) -> np.ndarray:
+    if window < 1:
+        raise InputError(f"the data has {n_tokens} token, and a loss needs 2; give more text")
+    if config.stride and config.stride > window:
+        raise ConfigError(f"eval.stride={config.stride} skips tokens; it can be {window} at most")
+    starts = spaced_starts(n_tokens, window, config.windows)
+    if len(starts) < dp_size:
+        advice = "raise eval.windows" if config.windows < dp_size else "lower data.window"
+        raise ConfigError(
+            f"each of {dp_size} data-parallel ranks needs a window, and {n_tokens} tokens give "
+            f"{len(starts)} of {window}; {advice}, or use fewer ranks"
+        )
+    return starts
+
+
+def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -> None:
+    config, grid, resolved = job.eval, plan_mesh(job.parallel, world.size), resolve_model(job)
+    notes = _check_model(resolved, job.data)
+    source, tokenizer = prepare_tokens(
+        job.data, _eval_split, resolved.tokenizer, folder.root, world
+    )
+    splits = read_manifest(source).splits
+    split = next(name for name in ("val", "test", *splits) if name in splits)
+    tokens = map_tokens(source, split)[: job.data.max_tokens]
+    model, loading = load_model(resolved, tokenizer, job.train.seed, getattr(torch, config.dtype))
+    window = min(choose_window(job.data.window, model), len(tokens) - 1)
+    starts = _plan_windows(config, len(tokens), window, grid.dp_size)
+    if not config.backward:
+        model.requires_grad_(False)
+    wrapped = parallelize(model.eval(), grid, world)
+    scorer = _Scorer(wrapped, tokens, window, max(config.batch_size, grid.dp_size), grid, world)
+
+    with attach(wrapped) as probe:
+        for line in [*notes, *loading]:
+            world.say(line)
+        world.say(
+            f"evaluating {len(starts)} windows of {window} from {len(tokens):,} tokens, "
+            f"{'with' if config.backward else 'no'} backward pass, {config.dtype}, {grid}"
+        )
+        scores = _score_windows(scorer, starts, probe, backward=config.backward)
+    stride = config.stride or max(window // 2, 1)
+    result = {
+        "format_version": FORMAT_VERSION,
+        "checkpoint": resolved.checkpoint and resolved.checkpoint.absolute(),
+        "tokenizer_sha256": tokenizer.sha256,
+        "dtype": config.dtype,
+        "tokens": len(tokens),
+        "window": window,
+        "starts": starts.tolist(),
+        **scores,
+        "sliding": _score_everything(scorer, stride) if config.perplexity else None,
+        "notes": [*notes, *loading],
+    }
+    if world.rank == 0:
+        # The attempt's copy outlives a later evaluation into the same run.
+        for parent in (folder.attempt(probe.attempt), folder.root):
+            write_json(parent / "eval.json", result)
+    world.say(f"{_report(result)}\nwrote {folder.root / 'eval.json'}")

@@ -1,0 +1,1 @@
+"""The jobs' model: building, loading, sharding, saving and sampling from it."""
