@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from distprobe.format.errors import NonFiniteError as NonFiniteError
     from distprobe.probe.attach import Probe as Probe
     from distprobe.probe.attach import attach as attach
-    from distprobe.probe.hf_callback import TrainerCallback as TrainerCallback
-    from distprobe.probe.lightning_callback import LightningCallback as LightningCallback
+    from distprobe.probe.callbacks.huggingface import TrainerCallback as TrainerCallback
+    from distprobe.probe.callbacks.lightning import LightningCallback as LightningCallback
     from distprobe.reference import register_reference as register_reference
     from distprobe.stats import TensorStats as TensorStats
     from distprobe.stats import tensor_stats as tensor_stats
@@ -48,7 +48,10 @@ _HOMES = {
 }
 __all__ = sorted(_HOMES)
 # These import their trainer, which may not be installed, so `import *` leaves them out.
-_HOMES |= {"LightningCallback": "probe.lightning_callback", "TrainerCallback": "probe.hf_callback"}
+_HOMES |= {
+    "LightningCallback": "probe.callbacks.lightning",
+    "TrainerCallback": "probe.callbacks.huggingface",
+}
 
 
 def __getattr__(name: str) -> Any:

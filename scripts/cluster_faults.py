@@ -30,7 +30,7 @@ import distprobe
 from distprobe.cli import main as command
 from distprobe.format.attempts import read_ranks
 from distprobe.format.folder import open_folder
-from distprobe.probe import recorder, writer
+from distprobe.probe.output import recorder, writer
 
 INTERVAL = 0.2
 ROWS_A_STEP = 4

@@ -40,7 +40,7 @@ def _give_back(folder: RunFolder, previous: Path | None, world: "World") -> None
 @contextmanager
 def claimed_run(run_dir: str | None, world: "World", *, keep: bool) -> Iterator[RunFolder]:
     """The job's run, or a temporary one. A job that is refused leaves `runs/latest` as it was."""
-    from distprobe.probe.rendezvous import join_run
+    from distprobe.probe.output.rendezvous import join_run
 
     if not keep:
         with tempfile.TemporaryDirectory() as scratch:

@@ -13,22 +13,22 @@ import torch
 from torch import nn
 
 from distprobe.format.errors import ConfigError
-from distprobe.probe.closing import merge_if_last
-from distprobe.probe.discovery import Discovery
+from distprobe.probe.collectors.scopes import check_scope
+from distprobe.probe.collectors.state import saved_items
+from distprobe.probe.discovery.watch import Discovery
 from distprobe.probe.launch import current_launch
-from distprobe.probe.layouts import Layout, is_dtensor, plain
-from distprobe.probe.optimizers import innermost
-from distprobe.probe.output import Output
-from distprobe.probe.passes import batch_layout
-from distprobe.probe.plan import list_names, require_matches
-from distprobe.probe.rendezvous import join_run
-from distprobe.probe.rows import Item
-from distprobe.probe.scopes import check_scope
+from distprobe.probe.model.inspection import inspect_model
+from distprobe.probe.model.layouts import Layout, is_dtensor, local_values
+from distprobe.probe.model.matching import list_names, require_matches
+from distprobe.probe.model.optimizers import innermost
+from distprobe.probe.output.closing import merge_if_last
+from distprobe.probe.output.rank import RankOutput
+from distprobe.probe.output.rendezvous import join_run
+from distprobe.probe.output.rows import Item
 from distprobe.probe.session import Session
 from distprobe.probe.settings import Settings, parse_settings
-from distprobe.probe.state import saved_items
-from distprobe.probe.survey import survey
-from distprobe.probe.trainers import TrainerLink
+from distprobe.probe.step.forwards import batch_layout
+from distprobe.probe.trainers.link import TrainerLink
 
 
 class Probe:
@@ -59,7 +59,7 @@ class Probe:
     def _session(self) -> Session:
         # A script learns its rank only once it runs, so the attempt is joined on first use.
         if self._started is None:
-            output = Output(self._folder, self._settings)
+            output = RankOutput(self._folder, self._settings)
             self._started = Session(self._settings, output, self._discovers)
         return self._started
 
@@ -80,7 +80,7 @@ class Probe:
         before that update as well: then the loop has come round, and the next step has begun.
         """
         if not self._closed:
-            self._session().faults.guarded(f"log {name!r}", self._log)(str(name), value)
+            self._session().errors.guarded(f"log {name!r}", self._log)(str(name), value)
 
     def _log(self, name: str, value: Any) -> None:
         session = self._session()
@@ -98,17 +98,17 @@ class Probe:
             batch_layout(value, session.catalog.models[0]) if session.catalog.models else Layout()
         )
         if is_dtensor(value) and layout.layout == "partial" and value.dim() == 0:
-            session.faults.warn(
+            session.errors.warn(
                 f"partial {name}",
                 f"{name!r} is one term of a sum over ranks, so only its sketch can be merged; "
                 "log its full_tensor() instead",
             )
-        session.record("logged", [Item(name, plain(value), layout)])
+        session.record("logged", [Item(name, local_values(value), layout)])
 
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Record the weights that were just saved to `path`. Call it on every rank."""
         if not self._closed:
-            self._session().faults.guarded("record a checkpoint", self._checkpoint)(path)
+            self._session().errors.guarded("record a checkpoint", self._checkpoint)(path)
 
     def _checkpoint(self, path: str | os.PathLike[str]) -> None:
         session = self._session()
@@ -132,7 +132,7 @@ class Probe:
         """End the current step, in a job that has no optimizer."""
         if not self._closed:
             session = self._session()
-            session.faults.guarded("end a step", session.end_by_hand)()
+            session.errors.guarded("end a step", session.end_by_hand)()
 
     def close(self) -> None:
         """Remove every hook, write what is left, and merge if this rank is the last."""
@@ -151,13 +151,13 @@ class Probe:
         try:
             session.close(warn=status == "finished")
             if silence and status == "finished":
-                session.faults.warn("silence", silence)
+                session.errors.warn("silence", silence)
         finally:
             answered = session.output.close(status)
-        session.faults.raise_deferred()
+        session.errors.raise_deferred()
         if answered and not (quiet or silence or self._settings.list_names):
             # A script's standard output is its own.
-            merge = session.faults.guarded("merge", merge_if_last)
+            merge = session.errors.guarded("merge", merge_if_last)
             merge(session.output, self._settings, 2 if self._discovers else 1)
 
     def _close_at_exit(self) -> None:
@@ -223,7 +223,10 @@ def attach(
     models, optimizers = _named_models(model), _optimizer_list(optimizer)
     if models is not None:
         launch = current_launch()
-        seen = [survey(k, module, None, settings.declared, launch) for k, module in models.items()]
+        seen = [
+            inspect_model(k, module, None, settings.declared, launch)
+            for k, module in models.items()
+        ]
         if all(one.topology.whole_model for one in seen):
             require_matches(settings.selections, seen)
         if settings.list_names:

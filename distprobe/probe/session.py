@@ -7,28 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distprobe.probe import torch_private, zero
-from distprobe.probe.activations import Activations
-from distprobe.probe.backward_loss import BackwardLoss
-from distprobe.probe.catalog import Catalog
-from distprobe.probe.checks.reference import Reference
-from distprobe.probe.clock import Clock
-from distprobe.probe.collector import Collector, Update
-from distprobe.probe.fast_path import FastPath
-from distprobe.probe.gradients import Gradients
-from distprobe.probe.optimizers import restored_steps
-from distprobe.probe.output import Output
-from distprobe.probe.passes import Passes
-from distprobe.probe.recorder import Held, without_collection
-from distprobe.probe.replay import StopOnNan
-from distprobe.probe.rows import Item, Step
-from distprobe.probe.scopes import Scopes
+from distprobe.probe import torch_private
+from distprobe.probe.collectors.activations import Activations
+from distprobe.probe.collectors.fast_path import FastPath
+from distprobe.probe.collectors.gradients import Gradients
+from distprobe.probe.collectors.loss import BackwardLoss
+from distprobe.probe.collectors.scopes import Scopes
+from distprobe.probe.collectors.state import OptimizerState, Updates, Values
+from distprobe.probe.collectors.stop_on_nan import StopOnNan
+from distprobe.probe.model import zero
+from distprobe.probe.model.inspection import least_precise
+from distprobe.probe.model.optimizers import restored_steps
+from distprobe.probe.model.weights import Weight
+from distprobe.probe.output.rank import RankOutput
+from distprobe.probe.output.recorder import Held, without_collection
+from distprobe.probe.output.rows import Item, Step
+from distprobe.probe.rerun.reference import Reference
 from distprobe.probe.settings import Settings
-from distprobe.probe.state import OptimizerState, Updates, Values
-from distprobe.probe.steering import Steering
-from distprobe.probe.stepping import StepWatch
-from distprobe.probe.survey import lowest
-from distprobe.probe.weights import Weight
+from distprobe.probe.step.catalog import Catalog
+from distprobe.probe.step.clock import Clock
+from distprobe.probe.step.collector import Collector, Update
+from distprobe.probe.step.forwards import ForwardTracker
+from distprobe.probe.step.optimizer_watch import OptimizerWatch
+from distprobe.probe.step.steering import Steering
 
 # In the order in which they act at each moment of a step.
 COLLECTORS: tuple[type[Collector], ...] = (
@@ -45,10 +46,10 @@ COLLECTORS: tuple[type[Collector], ...] = (
 
 
 class Session:
-    def __init__(self, settings: Settings, output: Output, discovering: bool) -> None:
+    def __init__(self, settings: Settings, output: RankOutput, discovering: bool) -> None:
         self.settings = settings
         self.output = output
-        self.faults = output.faults
+        self.errors = output.errors
         self.catalog = Catalog(settings, output, discovering, self._renew_hooks)
         # A job that never calls `log` has the loss that its model returns logged for it.
         self.logs_losses = discovering
@@ -62,10 +63,10 @@ class Session:
         self._by_hand = False
         self._updates: list[Update] = []
         self._captured: set[str] = set()
-        self.passes = Passes(self)
+        self.passes = ForwardTracker(self)
         self.scopes = Scopes(self)
         self.collectors = [self.passes, self.scopes, *(collector(self) for collector in COLLECTORS)]
-        self.watch = StepWatch(self, self.faults)
+        self.watch = OptimizerWatch(self, self.errors)
         self._steering = Steering(self)
         output.writer.chore = self._steering.poll
 
@@ -94,7 +95,7 @@ class Session:
     def computes_in(self, dtype: torch.dtype | None) -> None:
         step = self.current_step()
         if step.compute_dtype != dtype:
-            step.compute_dtype = lowest(step.compute_dtype, dtype)
+            step.compute_dtype = least_precise(step.compute_dtype, dtype)
 
     def scaled(self, scale: Tensor) -> None:
         if self.catalog.models and self.begin() and (self.kinds or self.selected):
@@ -111,7 +112,7 @@ class Session:
         known += map(restored_steps, self.catalog.optimizers)
         number = next((number for number in known if number is not None), None)
         if number is None and self.output.record.attempt > 0:
-            self.faults.warn(
+            self.errors.warn(
                 "start",
                 f"attempt {self.output.record.attempt} counts its steps from 0, since no optimizer "
                 "state was restored; if the job resumed, set start_step",
@@ -137,7 +138,7 @@ class Session:
         if self.clock.ended:
             self.advance()
         self.catalog.resurvey()
-        self.faults.raise_deferred()
+        self.errors.raise_deferred()
         number = self.current_step().number
         self._take_switches(number)
         self.kinds, self.selected = self.catalog.kinds_at(number), self.catalog.selects(number)
@@ -162,7 +163,7 @@ class Session:
             switch = switches.popleft()
             if switch.step < step:
                 late = f"steer was meant for step {switch.step}, and took effect here at {step}"
-                self.faults.warn(f"steer {step}", late)
+                self.errors.warn(f"steer {step}", late)
             record.earlier_plans.append({"until": step, "plan": record.plan})
             self.catalog.select(switch.selections, switch.shared)
             self.output.writer.flush_soon()
@@ -175,7 +176,7 @@ class Session:
                 try:
                     getattr(collector, moment)(*args)
                 except Exception as error:
-                    self.faults.report(f"capture {type(collector).__name__.lower()}", error)
+                    self.errors.report(f"capture {type(collector).__name__.lower()}", error)
 
     def counts(self, optimizer: Any) -> bool:
         """Whether this optimizer's step is one of ours."""
@@ -243,14 +244,14 @@ class Session:
     def _warn_of_silence(self) -> None:
         if not self.clock.has_ended:
             if self.clock.running and not self.catalog.optimizers:
-                self.faults.warn(
+                self.errors.warn(
                     "no step", "no step ended; pass the optimizer, or call probe.step()"
                 )
             return
         record = self.output.record
         for kind, selection in self.catalog.planned.items():
             if kind not in self._captured:
-                self.faults.warn(
+                self.errors.warn(
                     f"steps {selection.steps}",
                     f"steps={selection.steps} selects none of the steps that ran, "
                     f"{record.first_step}-{record.last_step}",
@@ -258,4 +259,4 @@ class Session:
             elif self.catalog.names(kind) and kind not in self.output.recorder.kinds:
                 # Modules are warned of by name, and an optimizer may have no state.
                 if kind not in ("activation", "optimizer_state"):
-                    self.faults.warn(kind, f"the {selection.probe} probe never saw a tensor")
+                    self.errors.warn(kind, f"the {selection.probe} probe never saw a tensor")

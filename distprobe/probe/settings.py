@@ -20,9 +20,9 @@ from distprobe.format.selection import (
     parse_flag,
     parse_selections,
 )
-from distprobe.probe.flight import FlightOptions
 from distprobe.probe.launch import current_launch, restart_count
-from distprobe.probe.topology import Declared, parse_declared
+from distprobe.probe.model.topology import Declared, parse_declared
+from distprobe.probe.output.flight import FlightOptions
 from distprobe.stats import StatsOptions
 
 

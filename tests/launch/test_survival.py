@@ -15,7 +15,7 @@ import distprobe
 from distprobe.cli import main
 from distprobe.format.attempts import read_attempts
 from distprobe.format.folder import open_folder
-from distprobe.probe import writer
+from distprobe.probe.output import writer
 from scripts import cluster_faults
 from tests.launch.cluster import until
 from tests.probe.jobs import Toy, attach, batch, shards, summary, train

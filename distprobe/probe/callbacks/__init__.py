@@ -1,0 +1,1 @@
+"""The public callbacks, which call `attach` from inside a trainer."""

@@ -1,0 +1,196 @@
+"""Finds a job's models and optimizers as it uses them, for a script that never calls `attach`."""
+
+import functools
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+
+from distprobe.format.errors import ConfigError
+from distprobe.probe import torch_private
+from distprobe.probe.hooks.modules import ModuleHook
+from distprobe.probe.model.inspection import inspect_model, module_type, unwrap
+from distprobe.probe.model.matching import list_names, match_patterns, require_matches
+from distprobe.probe.model.optimizers import Optimizers, held_by, innermost
+from distprobe.probe.model.surroundings import Surroundings, has_weights, scan_heap
+from distprobe.probe.session import Session
+from distprobe.probe.trainers.link import TrainerLink, follow, trainer_classes
+
+_COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
+
+
+class Discovery:
+    """Watches every module call from the time that an optimizer exists until a step has ended."""
+
+    def __init__(self, start: Callable[[], Session], checkpoint: Callable[[Any], None]) -> None:
+        self._checkpoint = checkpoint
+        self._followed: list[Callable[[], None]] = []
+        self._start = start
+        self._session: Session | None = None
+        self._optimizers = Optimizers()
+        self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # Trained models that have yet to be called.
+        self._awaited: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._keys: set[str] = set()
+        self._hook: Any = None
+        self._forget_compile: Callable[[], None] | None = None
+        self._add_group = add_group = Optimizer.add_param_group
+
+        # Every optimizer's constructor calls this, and torch has no hook for a new optimizer.
+        @functools.wraps(add_group)
+        def noting(optimizer: Optimizer, group: dict[str, Any]) -> None:
+            add_group(optimizer, group)
+            self._optimizer_built(optimizer)
+
+        Optimizer.add_param_group = noting  # type: ignore[method-assign,assignment]
+
+    def explain_silence(self) -> str | None:
+        """Why nothing was hooked, if nothing was."""
+        if self._keys:
+            return None
+        if self._hook is None:
+            return (
+                "nothing was captured: this process built no torch optimizer. If the script starts "
+                "its own workers (mp.spawn, a launcher), start them with torchrun instead; if it "
+                "has no optimizer, call distprobe.attach(model) and probe.step() in it"
+            )
+        return "nothing was captured: the script called no torch.nn.Module with parameters"
+
+    def close(self) -> None:
+        Optimizer.add_param_group = self._add_group  # type: ignore[method-assign]
+        self._stop_watching()
+        while self._followed:
+            self._followed.pop()()
+
+    def _optimizer_built(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        if self._forget_compile is None:
+            warnings.filterwarnings("ignore", _COMPILE_WARNING)
+            self._hook = register_module_forward_pre_hook(self._called)
+            self._forget_compile = torch_private.on_compile_start(self._compiling)
+
+    def _stop_watching(self) -> None:
+        if self._forget_compile is not None:
+            self._hook.remove()
+            self._forget_compile()
+            self._forget_compile = None
+
+    def _called(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        session = self._session
+        # Compiled code guards on the global hooks, so removing ours would recompile it.
+        if session and session.clock.has_ended and not self._awaited:
+            if module in self._known and not torch_private.has_compiled():
+                self._stop_watching()
+        if module in self._known or torch_private.in_backward() or not has_weights(module):
+            return
+        earlier = torch_private.pre_hooks(module)
+        self._adopt(module)
+        # torch has already listed the hooks that this call will run.
+        kwargs = torch_private.kwargs_of_call(sys._getframe())
+        for hook in torch_private.pre_hooks(module):
+            if isinstance(hook, ModuleHook) and hook not in earlier:
+                hook(module, args, kwargs)
+
+    def _compiling(self, *details: Any) -> None:
+        """A model that is called only from compiled code must be hooked before it is traced."""
+        if not self._keys or self._awaited:
+            self._adopt(None)
+
+    def _adopt(self, called: nn.Module | None) -> None:
+        session = self._session = self._session or self._start()
+        if session.output.recorder.forked:
+            self._stop_watching()
+            return
+        try:
+            self._take_on(session, called)
+        except Exception as error:
+            self._known.update(() if called is None else called.modules())
+            session.errors.report("hook a model", error)
+
+    def _take_on(self, session: Session, called: nn.Module | None) -> None:
+        around = scan_heap(trainer_classes())
+        for optimizer in self._optimizers:
+            session.catalog.optimizers.add(innermost(optimizer))
+        roots = around.roots()
+        held = {key for optimizer in self._optimizers for key in held_by(optimizer)}
+        trained = _distinct(
+            [r for r in roots if any(id(p) in held for p in r.parameters())], called
+        )
+        self._awaited.update(root for root in trained if root not in self._adopted)
+        if called is None:
+            chosen = sorted(self._awaited, key=module_type)
+        else:
+            inner = unwrap(called)
+            holders = [
+                root for root in (*trained, *roots) if any(m is inner for m in root.modules())
+            ]
+            chosen = holders[:1] or [inner]
+        first = not self._keys
+        for root in chosen:
+            self._known.update(around.outermost(root).modules())
+            self._awaited.discard(root)
+            if root not in self._adopted:
+                self._adopted.add(root)
+                alone = trained in ([root], []) and "" not in self._keys
+                key = "" if alone else self._key(root, around)
+                self._keys.add(key)
+                session.catalog.add_models({key: root}, around)
+                link = TrainerLink(session, self._checkpoint)
+                self._followed += filter(None, (follow(t, root, link) for t in around.others))
+        self._known.update(() if called is None else called.modules())
+        if first and self._keys:
+            self._check_patterns(session, around, alone=len(trained) < 2)
+
+    def _key(self, root: nn.Module, around: Surroundings) -> str:
+        stage = around.stage_of(root)
+        key = name = module_type(root) if stage is None else f"stage{stage.stage_index}"
+        copy = 1
+        while key in self._keys:
+            copy += 1
+            key = f"{name}_{copy}"
+        return key
+
+    def _check_patterns(self, session: Session, around: Surroundings, alone: bool) -> None:
+        """Check the selection against the models to come as well, before the first step."""
+        settings, launch = session.settings, session.output.launch
+        models = list(session.catalog.models)
+        if settings.list_names or not all(
+            match_patterns(session.catalog.selections, models).values()
+        ):
+            for root in around.roots():
+                trained = root in self._awaited
+                if root not in self._adopted and (trained or not settings.list_names):
+                    key = "" if trained and alone else self._key(root, around)
+                    outer, stage = around.outermost(root), around.stage_of(root)
+                    models.append(inspect_model(key, outer, stage, settings.declared, launch))
+            if session.catalog.models[0].topology.whole_model:
+                try:
+                    require_matches(session.catalog.selections, models)
+                except ConfigError:
+                    self._stop_watching()
+                    raise
+        if settings.list_names:
+            list_names(session.catalog.selections, models, launch.rank)
+
+
+def _distinct(roots: list[nn.Module], called: nn.Module | None) -> list[nn.Module]:
+    """`roots` without those that only hold the parameters of another, as a loss may."""
+    held = {root: {id(parameter) for parameter in root.parameters()} for root in roots}
+    kept: list[nn.Module] = []
+    inner = None if called is None else unwrap(called)
+    for root in sorted(roots, key=lambda root: (root is not inner, -len(held[root]))):
+        if not any(held[root] <= held[other] for other in kept):
+            kept.append(root)
+    return kept
+
+
+torch_private.never_compile_alone(Discovery._called)

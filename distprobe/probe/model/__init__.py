@@ -1,0 +1,1 @@
+"""Inspects a model: its names, weights, layouts, ranks and optimizers."""

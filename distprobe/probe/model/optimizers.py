@@ -1,0 +1,75 @@
+"""The optimizers that train the probed models."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distprobe.probe import torch_private
+from distprobe.probe.model.layouts import local_values
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside a trainer's wrapper, whose own `step` runs no hooks."""
+    while (inner := getattr(optimizer, "optimizer", None)) not in (None, optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def held_by(optimizer: Any) -> dict[int, dict[str, Any]]:
+    """The group of each of its parameters, by the parameter's id."""
+    return {id(tensor): group for group in optimizer.param_groups for tensor in group["params"]}
+
+
+def is_zero(optimizer: Any) -> bool:
+    """Whether each parameter's state lives on one rank only."""
+    sharded = torch_private.loaded("torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return isinstance(optimizer, sharded)
+
+
+def state_of(optimizer: Any) -> Any:
+    return optimizer.optim.state if is_zero(optimizer) else optimizer.state
+
+
+def setting(group: dict[str, Any] | None, key: str) -> float | None:
+    """A group's `lr` or `eps`, unless reading it would wait for a device."""
+    value = None if group is None else group.get(key)
+    if isinstance(value, int | float) or (isinstance(value, Tensor) and value.is_cpu):
+        return float(value)
+    return None
+
+
+def restored_steps(optimizer: Any) -> int | None:
+    """How many steps the optimizer's state says that it has taken."""
+    states = [state for state in state_of(optimizer).values() if "step" in state]
+    counts = [state["step"] for state in states]
+    counts += [group["step"] for group in optimizer.param_groups if "step" in group]
+    counts = [count for count in counts if isinstance(count, int | float | Tensor)]
+    if not counts:
+        return None
+    steps = max(int(local_values(n).max() if isinstance(n, Tensor) else n) for n in counts)
+    if steps == 1 and states:
+        # Distributed checkpointing fills a new optimizer's state by a step on zero gradients.
+        moments = [v for state in states for key, v in state.items() if key != "step"]
+        if not any(torch.is_tensor(moment) and local_values(moment).any() for moment in moments):
+            return 0
+    return steps
+
+
+class Optimizers:
+    """An ordered set that does not keep a replaced optimizer, and its state, alive."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Any]] = []
+
+    def add(self, optimizer: Any) -> None:
+        if optimizer not in self:
+            self._references = [*map(weakref.ref, self), weakref.ref(optimizer)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (alive for reference in self._references if (alive := reference()) is not None)
+
+    def __bool__(self) -> bool:
+        return any(True for _ in self)

@@ -1,0 +1,168 @@
+"""Which ranks hold a model with this one: its pipeline stage, data- and tensor-parallel groups."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+
+from distprobe.format.errors import ConfigError
+from distprobe.format.patterns import Pattern, parse_patterns
+from distprobe.format.ranges import parse_ranges
+from distprobe.probe.launch import Launch
+from distprobe.probe.model.layouts import Layout, is_dtensor
+from distprobe.probe.torch_private import Fsdp1Parameter, Fsdp2Parameter
+
+Group = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a trainer that shards by hand told `attach`."""
+
+    dp: Group | None = None
+    tp: Group | None = None
+    # A pattern, the dimension that it splits, and that dimension's full size if it is uneven.
+    shard_dims: tuple[tuple[Pattern, int, int | None], ...] = ()
+    first_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Topology:
+    first_rank: int
+    # The number of ranks that hold this stage, if that is known.
+    size: int | None
+    dp_rank: int | None
+    dp_size: int | None
+    tp_rank: int
+    tp_size: int
+    # Whether this rank certainly holds every name of the model.
+    whole_model: bool
+
+    @cached_property
+    def local(self) -> Layout:
+        return Layout(first_rank=self.first_rank, dp_rank=self.dp_rank, dp_size=self.dp_size)
+
+
+def ranks_of(group: Any) -> Group:
+    """The ranks of a process group or a device mesh."""
+    if hasattr(group, "mesh"):
+        return tuple(group.mesh.flatten().tolist())
+    return tuple(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))
+
+
+def _group(value: Any, key: str, launch: Launch) -> Group | None:
+    if value is None:
+        return None
+    if hasattr(value, "mesh") or isinstance(value, dist.ProcessGroup):
+        ranks = ranks_of(value)
+    elif isinstance(value, list | tuple) and all(isinstance(rank, int) for rank in value):
+        ranks = tuple(value)
+    else:
+        named = parse_ranges(value, key)
+        ranks = tuple(rank for rank in range(launch.world_size) if rank in named)
+    if launch.rank not in ranks or not set(ranks) <= set(range(launch.world_size)):
+        raise ConfigError(
+            f"{key} is {list(ranks)}; it must hold this rank, {launch.rank}, and only ranks "
+            f"below the world size, {launch.world_size}"
+        )
+    return ranks
+
+
+def parse_declared(dp: Any, tp: Any, shard_dims: Any, first_rank: Any, launch: Launch) -> Declared:
+    """Check `attach`'s layout arguments."""
+    if first_rank is not None and first_rank not in range(launch.rank + 1):
+        raise ConfigError(
+            f"first_rank is {first_rank!r} on rank {launch.rank}; it is the lowest rank of this "
+            "rank's pipeline stage"
+        )
+    if shard_dims and (tp is None or not isinstance(shard_dims, Mapping)):
+        raise ConfigError("shard_dims maps names to dimensions, and needs tp_group as well")
+    dims: list[tuple[Pattern, int, int | None]] = []
+    for text, value in (shard_dims or {}).items():
+        (pattern,) = parse_patterns([text], "shard_dims")
+        match value:
+            case int(dim):
+                dims.append((pattern, dim, None))
+            case (int(dim), int(size)):
+                dims.append((pattern, dim, size))
+            case _:
+                raise ConfigError(f"shard_dims[{text!r}] is {value!r}; give dim or (dim, size)")
+    return Declared(
+        _group(dp, "dp_group", launch), _group(tp, "tp_group", launch), tuple(dims), first_rank
+    )
+
+
+def _megatron_groups() -> tuple[Group | None, Group | None]:
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return None, None
+    dp = state.get_data_parallel_group(with_context_parallel=True)
+    return ranks_of(dp), ranks_of(state.get_tensor_model_parallel_group())
+
+
+def _fsdp_place(fsdp: Any, rank: int) -> tuple[int, int, int]:
+    """This rank's index among an FSDP parameter's data-parallel ranks, their count and lowest."""
+    if isinstance(fsdp, Fsdp2Parameter):
+        return _place(ranks_of(fsdp.data_parallel_mesh()), rank)
+    index, size, lowest = 0, 1, rank
+    for group in reversed(fsdp.groups()):
+        if group is not None:
+            inner, count, low = _place(ranks_of(group), rank)
+            index, size, lowest = index * count + inner, size * count, lowest - (rank - low)
+    return index, size, lowest
+
+
+def _place(group: Group, rank: int) -> tuple[int, int, int]:
+    return group.index(rank), len(group), min(group)
+
+
+def find_topology(
+    parameters: Sequence[Any],
+    fsdp: Sequence[Fsdp1Parameter | Fsdp2Parameter],
+    ddp: Any,
+    stage: Any,
+    declared: Declared,
+    launch: Launch,
+) -> Topology:
+    """The topology of a model with these parameters, under this DDP wrapper and pipeline stage."""
+    rank, world_size = launch.rank, launch.world_size
+    megatron_dp, megatron_tp = _megatron_groups()
+    dp_group = declared.dp or megatron_dp or (ddp and ranks_of(ddp.process_group))
+    tp_group = declared.tp or megatron_tp
+
+    # Experts may be sharded over fewer ranks than the rest, so the largest group stands.
+    units = {id(parameter.unit): parameter for parameter in fsdp}.values()
+    places = [_fsdp_place(parameter, rank) for parameter in units]
+    places += [_place(dp_group, rank)] if dp_group else []
+    dp = max(places, key=lambda place: place[1], default=None)
+    dp_rank, dp_size, dp_low = dp or (0, 1, rank)
+
+    tp = _place(tp_group, rank) if tp_group else None
+    meshes = {id(p.device_mesh): p.device_mesh for p in parameters if is_dtensor(p)}
+    widest = max(map(ranks_of, meshes.values()), key=len, default=())
+    if tp is None and rank in widest and (not fsdp or len(widest) > dp_size):
+        # Under FSDP the mesh has its data-parallel dimensions first.
+        width = len(widest) // dp_size if fsdp else len(widest)
+        start = widest.index(rank) // width * width
+        tp = _place(widest[start : start + width], rank)
+    tp_rank, tp_size, tp_low = tp or (0, 1, rank)
+
+    size: int | None = dp_size * tp_size
+    first_rank = max(0, dp_low - (rank - tp_low))
+    spans_world = dp_size * tp_size * (stage.group_size if stage else 1) == world_size
+    split_by_hand = tp is None and any(getattr(p, "tensor_model_parallel", 0) for p in parameters)
+    if not spans_world and (split_by_hand or (dp is None and tp is None)):
+        size, first_rank = None, first_rank if stage else 0
+    known_dp = size is not None and (dp is not None or spans_world)
+    return Topology(
+        first_rank=first_rank if declared.first_rank is None else declared.first_rank,
+        size=size,
+        dp_rank=dp_rank if known_dp else None,
+        dp_size=dp_size if known_dp else None,
+        tp_rank=tp_rank,
+        tp_size=tp_size,
+        whole_model=size == world_size,
+    )

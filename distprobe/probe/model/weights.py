@@ -1,0 +1,158 @@
+"""A model's parameters and buffers: this rank's part of each, and where that part lies."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from distprobe.format.errors import ConfigError
+from distprobe.probe import torch_private
+from distprobe.probe.model import zero
+from distprobe.probe.model.layouts import Layout, chunk, dtensor_layout, is_dtensor, local_values
+from distprobe.probe.model.topology import Declared, Topology
+from distprobe.probe.torch_private import Fsdp1Parameter, Fsdp2Parameter
+from distprobe.stats import Region
+
+Placed = tuple[Tensor, Layout]
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter or buffer. Its tensor is looked up each time, since jobs replace them."""
+
+    name: str
+    owner: nn.Module
+    attribute: str
+    module_type: str
+    # The owner's dict that holds it.
+    table: dict[str, Any]
+    fsdp: Fsdp1Parameter | Fsdp2Parameter | None = None
+    topology: Topology = field(init=False)
+    # The layout of a plain tensor shaped like this rank's part.
+    layout: Layout = field(init=False)
+
+    def held(self) -> Any:
+        """The tensor as an optimizer would hold it, or None if the module has dropped it."""
+        if self.fsdp is None:
+            return self.table.get(self.attribute)
+        if isinstance(self.fsdp, Fsdp2Parameter):
+            return self.fsdp.sharded()
+        return self.fsdp.optimized()
+
+    def trainable(self) -> bool:
+        return bool(getattr(self.held(), "requires_grad", False))
+
+    def differentiated(self) -> Tensor | None:
+        """The tensor that backward makes a gradient for: under FSDP, the unsharded one."""
+        if isinstance(self.fsdp, Fsdp2Parameter):
+            return self.fsdp.unsharded()
+        return getattr(self.owner, self.attribute, None) if self.fsdp else self.held()
+
+    def value(self) -> Placed | None:
+        tensor = self.fsdp.value() if isinstance(self.fsdp, Fsdp1Parameter) else self.held()
+        if zero.is_partitioned(tensor):
+            tensor = zero.partition(tensor)
+        return None if tensor is None or nn.parameter.is_lazy(tensor) else self.place(tensor)
+
+    def gradient(self) -> Placed | None:
+        if isinstance(self.fsdp, Fsdp1Parameter):
+            gradient = self.fsdp.gradient()
+        elif (gradient := getattr(held := self.held(), "main_grad", None)) is None:
+            gradient = held.grad
+        return None if gradient is None else self.place(gradient)
+
+    def place(self, tensor: Tensor) -> Placed:
+        """A tensor that is laid out like this one, as its local values and their layout."""
+        if type(tensor) is Tensor or not is_dtensor(tensor):
+            return tensor, self.layout
+        topology = self.topology
+        mesh_size = tensor.device_mesh.size()  # type: ignore[attr-defined]
+        # What a tensor-parallel plan leaves whole, FSDP shards alike on each of the plan's ranks.
+        whole_under_tp = self.fsdp is not None and mesh_size == topology.dp_size
+        if topology.size and (mesh_size == topology.size or whole_under_tp or self.fsdp is None):
+            copies = topology.size // mesh_size
+            return local_values(tensor), dtensor_layout(tensor, topology.local, copies)
+        return local_values(tensor), topology.local
+
+    def place_state(self, state: Tensor) -> Placed | None:
+        """Its part of one of the optimizer's state tensors."""
+        if isinstance(self.fsdp, Fsdp1Parameter) and torch_private.is_flat_parameter(self.held()):
+            part = self.fsdp.cut(state)
+            return None if part is None else (part, self.layout)
+        if is_dtensor(state) or (state.shape == self.held().shape and not is_dtensor(self.held())):
+            return self.place(state)
+        return state, self.topology.local
+
+    def place_local(self, gradient: Tensor, reduce_scale: float | None) -> Placed:
+        """This rank's unreduced gradient, hashed at its place in the whole parameter."""
+        topology = self.topology
+        if is_dtensor(gradient):
+            layout = dtensor_layout(gradient, topology.local)
+        elif self.fsdp is None and topology.tp_size > 1 and self.layout.region is not None:
+            layout = replace(self.layout, n_replicas=1)
+        else:
+            layout = topology.local.whole(topology.tp_size)
+        copies = 1 if layout.layout == "partial" else layout.n_replicas
+        if layout.layout == "partial" and reduce_scale is not None:
+            reduce_scale *= layout.reduce_scale or 1.0
+        layout = replace(layout, layout="local", n_replicas=copies, reduce_scale=reduce_scale)
+        return local_values(gradient), layout
+
+
+def _flat_layout(fsdp: Fsdp1Parameter, topology: Topology) -> Layout:
+    sharding, replicating = fsdp.groups()
+    shape = fsdp.shape()
+    layout = replace(
+        topology.local.whole(replicating.size() if replicating else 1),
+        global_shape=shape,
+        region=Region((math.prod(shape),), ((fsdp.span(),),)),
+    )
+    return replace(layout, shard=sharding.rank(), n_shards=sharding.size()) if sharding else layout
+
+
+def _split_layout(
+    weight: Weight, dim: int, stride: int, size: int | None, topology: Topology
+) -> Layout:
+    """A parameter that the trainer cut along `dim`, one piece for each tensor-parallel rank."""
+    local = tuple(weight.held().shape)
+    if not -len(local) <= dim < len(local):
+        raise ConfigError(f"{weight.name} has shape {list(local)}, so no dimension {dim} to shard")
+    shape, spans = list(local), [((0, length),) for length in local]
+    shape[dim] = local[dim] * topology.tp_size if size is None else size
+    spans[dim] = chunk(((0, shape[dim]),), topology.tp_size, topology.tp_rank, stride)  # type: ignore[assignment]
+    if (expected := sum(length for _, length in spans[dim])) != local[dim]:
+        raise ConfigError(
+            f"{weight.name} has {local[dim]} along dimension {dim} on this rank, but torch.chunk "
+            f"of {shape[dim]} into {topology.tp_size} gives it {expected}; check shard_dims"
+        )
+    return replace(
+        topology.local.whole(topology.dp_size or 1),
+        global_shape=tuple(shape),
+        region=Region(tuple(shape), tuple(spans)),
+        shard=topology.tp_rank,
+        n_shards=topology.tp_size,
+    )
+
+
+def parameter_layout(
+    weight: Weight, topology: Topology, declared: Declared, synced: bool
+) -> Layout:
+    """The layout of a parameter that is no DTensor. `synced`: data parallelism replicates it."""
+    if isinstance(weight.fsdp, Fsdp1Parameter):
+        return _flat_layout(weight.fsdp, topology) if topology.tp_size == 1 else topology.local
+    held = weight.held()
+    if zero.is_partitioned(held):
+        return zero.partition_layout(held, topology.local)
+    # Megatron marks experts, which differ between data-parallel ranks, with allreduce=False.
+    synced = synced and getattr(held, "allreduce", True)
+    if topology.size is None or not (synced or topology.size == topology.tp_size):
+        return topology.local
+    if topology.tp_size > 1 and not is_dtensor(held):
+        for pattern, dim, size in declared.shard_dims:
+            if pattern.covers(weight.name):
+                return _split_layout(weight, dim, 1, size, topology)
+        if getattr(held, "tensor_model_parallel", False):
+            stride = getattr(held, "partition_stride", 1)
+            return _split_layout(weight, getattr(held, "partition_dim", 0), stride, None, topology)
+    return topology.local.whole(topology.size)

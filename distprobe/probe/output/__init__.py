@@ -1,0 +1,1 @@
+"""Turns tensors into rows, and writes them into the run folder on a background thread."""

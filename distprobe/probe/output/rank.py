@@ -1,0 +1,64 @@
+"""One rank's place in a run: its attempt, its record and its writer."""
+
+import os
+import socket
+import sys
+from datetime import datetime, timezone
+
+from distprobe.format.attempts import AttemptRecord, RankRecord
+from distprobe.format.errors import ConfigError
+from distprobe.format.folder import RunFolder
+from distprobe.format.libraries import library_versions
+from distprobe.format.ranges import parse_ranges
+from distprobe.probe.errors import ErrorReporter
+from distprobe.probe.launch import current_launch, slurm_facts
+from distprobe.probe.output.copies import Budget
+from distprobe.probe.output.recorder import Recorder
+from distprobe.probe.output.rendezvous import join_attempt
+from distprobe.probe.output.termination import before_termination
+from distprobe.probe.output.writer import Writer
+from distprobe.probe.settings import Settings
+
+# torchrun sends SIGKILL 30 s after SIGTERM.
+_TERMINATION_TIMEOUT = 10.0
+
+
+class RankOutput:
+    def __init__(self, folder: RunFolder, settings: Settings) -> None:
+        self.folder = folder
+        self.launch = current_launch()
+        ranks = [str(selection.ranks) for selection in settings.selections] or "all"
+        attempt = AttemptRecord(
+            attempt=0,
+            world_size=self.launch.world_size,
+            started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            command=list(map(str, sys.argv)),
+            config=dict(settings.config),
+            versions=library_versions("torch", "numpy", "numba", "pyarrow"),
+            ranks=str(parse_ranges(ranks, "ranks")),
+            flight_recorder=bool(settings.flight.steps),
+            slurm=slurm_facts(),
+        )
+        try:
+            number = join_attempt(folder, attempt, self.launch)
+            self.record = RankRecord(number, self.launch.rank, socket.gethostname(), os.getpid())
+            self.errors = ErrorReporter(self.record, settings.raise_errors)
+            budget = Budget(settings.tensors_budget, self.errors)
+            self.recorder = Recorder(settings.stats, self.record, self.errors, budget)
+            self.writer = Writer(folder, self.record, self.recorder, self.errors, settings.flight)
+        except OSError as error:
+            raise ConfigError(f"cannot write to run_dir {folder.root}: {error.strerror}") from None
+        self._forget_signal = before_termination(self._terminated)
+
+    def _terminated(self) -> None:
+        self.record.status = "terminated"
+        self.writer.close(_TERMINATION_TIMEOUT)
+
+    def close(self, status: str) -> bool:
+        """Write everything out. Returns whether the disk answered."""
+        self.record.status = status
+        answered = self.writer.close()
+        self._forget_signal()
+        if lost := self.record.rows_dropped:
+            self.errors.warn("dropped in all", f"{lost} rows were dropped in all")
+        return answered

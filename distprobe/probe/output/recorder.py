@@ -1,0 +1,181 @@
+"""Reads tensors the moment that a hook sees them, and numbers their rows."""
+
+import gc
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distprobe.format.attempts import RankRecord
+from distprobe.probe import torch_private
+from distprobe.probe.errors import ErrorReporter
+from distprobe.probe.output.copies import Budget, Copy
+from distprobe.probe.output.rows import Batch, Item, Rows, Step
+from distprobe.stats import Meter, Piece, StatsOptions
+
+# A step that never ends must not hold its rows without limit.
+MAX_OPEN_ROWS = 100_000
+Keep = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Held:
+    """Rows that were measured, but count only if nothing later replaces them."""
+
+    cells: list[Any]
+    meter: Meter
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Compute on the job's tensors without autograd or checkpointing taking note."""
+    with torch_private.unobserved(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Let thousands of short-lived items die before the garbage collector ages them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Recorder:
+    """Collects rows until the writer takes them. Hooks call it from any thread."""
+
+    def __init__(
+        self, options: StatsOptions, record: RankRecord, errors: ErrorReporter, budget: Budget
+    ) -> None:
+        self.budget = budget
+        self._options = options
+        self._record = record
+        self._errors = errors
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._meter = Meter(options)
+        self._rows, self._unlisted = Rows(), Rows()
+        self._batches: list[Batch] = []
+        self._unlisted_step = Step(-1)
+        self._n_rows = 0
+        # The kinds that have had a row.
+        self.kinds: set[str] = set()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child, such as a DataLoader worker, that inherited the hooks."""
+        return os.getpid() != self._pid
+
+    def record(self, step: Step, kind: str, items: Sequence[Item], keep: Keep = ()) -> None:
+        """Give each item a row, and take the copies of it that `keep` names."""
+        if self.forked or not items:
+            return
+        with self._lock:
+            if self._n_rows >= MAX_OPEN_ROWS:
+                self.drop(len(items), "they come faster than they can be written")
+            else:
+                self._enter(step, kind, self._measure(self._meter, kind, items, keep))
+
+    def keep(self, step: Step, kind: str, items: Sequence[Item]) -> None:
+        """Save whole tensors that get no row. This waits for the device."""
+        if self.forked:
+            return
+        on_host = [i._replace(tensor=i.tensor.cpu()) for i in items if i.tensor is not None]
+        cells = [cell for i in on_host for cell in i.cells(self._copies(i, ("tensors",)))]
+        # A step of their own, so that they take no row's place in `seq`.
+        if self._unlisted_step.number != step.number:
+            self._unlisted_step = Step(step.number)
+        with self._lock:
+            self._unlisted.add(self._unlisted_step, kind, 0.0, cells)
+
+    def hold(self, kind: str, items: Sequence[Item], keep: Keep = ()) -> Held:
+        meter = Meter(self._options)
+        return Held(self._measure(meter, kind, items, keep), meter)
+
+    def release(self, step: Step, kind: str, held: Held) -> None:
+        with self._lock:
+            self.seal()
+            self._meter = held.meter
+            self._enter(step, kind, held.cells)
+            self.seal()
+
+    def seal(self) -> None:
+        """Start the copy of what has been measured to the host."""
+        with self._lock:
+            if self._rows or self._unlisted:
+                self._batches.append(Batch(self._rows, self._meter.take(), self._unlisted))
+                self._rows, self._unlisted = Rows(), Rows()
+
+    def take(self, seal: bool, patience: float, least: int = 0) -> list[Batch]:
+        """The batches that reach the host within `patience` seconds, so a hung device hangs no
+        more than its own. With `seal`, the rows of the step under way as well.
+
+        Under `least` rows are left to gather, unless one is urgent.
+        """
+        if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
+            self.seal()
+        deadline, count = time.monotonic() + patience, 0
+        for batch in list(self._batches):
+            while not (ready := batch.readings.ready()) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            if not ready:
+                break
+            count += 1
+        if self._n_rows < min(least, MAX_OPEN_ROWS // 2):
+            if not any(batch.urgent for batch in self._batches[:count]):
+                return []
+        with self._lock:
+            batches, self._batches = self._batches[:count], self._batches[count:]
+            self._n_rows -= sum(len(batch.rows) for batch in batches)
+            return batches
+
+    @property
+    def n_rows(self) -> int:
+        return self._n_rows
+
+    def drop(self, count: int, reason: str) -> None:
+        with self._lock:
+            self._record.rows_dropped += count
+        self._errors.warn("dropped", f"rows are being dropped: {reason}")
+
+    def _enter(self, step: Step, kind: str, cells: list[Any]) -> None:
+        if cells:
+            before = len(self._rows)
+            self._rows.add(step, kind, time.time(), cells)
+            self._n_rows += len(self._rows) - before
+            self.kinds.add(kind)
+
+    def _copies(self, item: Item, keep: Keep) -> tuple[Copy, ...]:
+        if item.tensor is None:
+            return ()
+        # The MD5s of shards cannot be merged.
+        wanted = (key for key in keep if key != "md5" or (item.layout.n_shards or 1) == 1)
+        return tuple(
+            filter(None, [self.budget.copy(key, item.tensor, item.scale) for key in wanted])
+        )
+
+    def _measure(self, meter: Meter, kind: str, items: Sequence[Item], keep: Keep) -> list[Any]:
+        pieces = [Piece(i.tensor, i.layout.region, i.scale) for i in items if i.tensor is not None]
+        cells: list[Any] = []
+        try:
+            with quietly():
+                for item in items:
+                    cells += item.cells(self._copies(item, keep) if keep else ())
+                meter.add(pieces)
+        except Exception as error:
+            if len(items) > 1:
+                # One odd tensor must not cost the others their rows.
+                return [cell for item in items for cell in self._measure(meter, kind, [item], keep)]
+            self._record.rows_dropped += 1
+            self._errors.report(f"read every {kind}", error, f" ({items[0].name} is the first)")
+            return []
+        return cells

@@ -1,0 +1,228 @@
+"""Measured tensors on their way to becoming a table of the shard schema.
+
+Rows wait as cells in flat lists. An object for each would make Python's garbage collector go
+through the job's whole heap every few steps.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from distprobe.format.attempts import RankRecord
+from distprobe.format.schema import SHARDS
+from distprobe.format.tensors import SavedTensor
+from distprobe.probe.model.inspection import least_precise
+from distprobe.probe.model.layouts import Layout
+from distprobe.probe.output.copies import Copy, md5_of
+from distprobe.stats import Readings
+
+_PLACE = ("layout", "shard", "n_shards", "n_replicas", "first_rank", "reduce_scale")
+# What `cells` keeps of an item, and what `stamp` adds when it becomes a row.
+CELLS = (
+    *("name", "slot", "module_type", "dtype", "shape", "layout"),
+    *("measured", "scale", "lr", "eps", "extra", "copies"),
+)
+STAMPS = ("step", "kind", "time", "call", "seq")
+
+
+@dataclass(eq=False)
+class Step:
+    """What the rows of one step share. Its precision and scale are learnt as it runs."""
+
+    number: int
+    compute_dtype: torch.dtype | None = None
+    loss_scale: float | Tensor | None = None
+    next_seq: int = 0
+    # The last `call` of each kind, name and slot.
+    calls: dict[tuple[str, str, str], int] = field(default_factory=dict)
+
+
+class Item(NamedTuple):
+    """A tensor to record. With no tensor, it records that a parameter has no gradient."""
+
+    name: str
+    tensor: Tensor | None
+    layout: Layout
+    slot: str = ""
+    module_type: str | None = None
+    # The loss scale to divide out.
+    scale: float | Tensor | None = None
+    lr: float | None = None
+    eps: float | None = None
+    # For a missing tensor, or one that was widened to be computed, what it stands for.
+    like: Tensor | None = None
+    # Values of further columns.
+    extra: Mapping[str, Any] | None = None
+
+    def cells(self, copies: tuple[Copy, ...]) -> tuple[Any, ...]:
+        name, tensor, layout, slot, module_type, scale, lr, eps, like, extra = self
+        shaped: Any = tensor if like is None else like
+        described = (name, slot, module_type, shaped.dtype, tuple(shaped.shape), layout)
+        return (*described, tensor is not None, scale, lr, eps, extra, copies)
+
+
+@dataclass
+class Rows:
+    cells: list[Any] = field(default_factory=list)
+    stamps: list[Any] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.stamps) // len(STAMPS)
+
+    def add(self, step: Step, kind: str, time: float, cells: list[Any]) -> None:
+        """Number the rows that `cells` describe, as the next of `step`."""
+        calls, stamps, seq = step.calls, self.stamps, step.next_seq
+        for key in zip(itertools.repeat(kind), cells[:: len(CELLS)], cells[1 :: len(CELLS)]):
+            call = calls[key] = calls.get(key, -1) + 1
+            stamps += (step, kind, time, call, seq)
+            seq += 1
+        step.next_seq = seq
+        self.cells += cells
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        joined = Rows()
+        for rows in parts:
+            joined.cells += rows.cells
+            joined.stamps += rows.stamps
+        return joined
+
+    @property
+    def has_copies(self) -> bool:
+        return any(self.cells[CELLS.index("copies") :: len(CELLS)])
+
+    def columns(self) -> dict[str, list[Any]]:
+        cells = {name: self.cells[n :: len(CELLS)] for n, name in enumerate(CELLS)}
+        return cells | {name: self.stamps[n :: len(STAMPS)] for n, name in enumerate(STAMPS)}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows, and the readings of the measured ones in the same order."""
+
+    rows: Rows
+    readings: Readings
+    # These only carry copies, and go into no shard.
+    unlisted: Rows
+
+    @cached_property
+    def urgent(self) -> bool:
+        """Whether it holds memory that should be freed, or news. Its readings must be ready."""
+        return bool(self.unlisted) or self.rows.has_copies or self.readings.any_non_finite()
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Rows that are ready to be written, up to `step`, and the whole tensors that go with them."""
+
+    step: int
+    table: pa.Table
+    tensors: list[tuple[SavedTensor, Tensor]]
+
+    def by_step(self) -> list["Finished"]:
+        steps = {*pc.unique(self.table["step"]).to_pylist(), *(s.step for s, _ in self.tensors)}
+        return [
+            Finished(
+                step,
+                self.table.filter(pc.equal(self.table["step"], step)),
+                [piece for piece in self.tensors if piece[0].step == step],
+            )
+            for step in sorted(steps)
+        ]
+
+
+def dtype_name(dtype: torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
+
+
+@cache
+def _lowest_name(*dtypes: torch.dtype | None) -> str | None:
+    return dtype_name(least_precise(*dtypes))
+
+
+def _descriptions(rows: dict[str, list[Any]], record: RankRecord) -> dict[str, pa.Array]:
+    """The columns that a tensor's rows share step after step, each worked out once."""
+    plain = ("kind", "name", "slot", "module_type", "shape")
+    lows = [step.compute_dtype for step in rows["step"]]
+    precisions = list(zip(rows["dtype"], lows, strict=True))
+    keys = zip(*(rows[name] for name in plain), map(id, rows["layout"]), precisions, strict=True)
+    firsts: dict[Any, int] = {}
+    like = np.fromiter(map(firsts.setdefault, keys, itertools.count()), np.int64, len(lows))
+    distinct = list(firsts.values())
+    columns = {name: [rows[name][n] for n in distinct] for name in (*plain, "layout")}
+    layouts = columns["layout"]
+    columns |= {
+        **{name: [getattr(record, name)] * len(distinct) for name in ("attempt", "rank", "host")},
+        **{name: list(map(attrgetter(name), layouts)) for name in (*_PLACE, "dp_rank", "dp_size")},
+        "global_shape": [rows["layout"][n].global_shape or rows["shape"][n] for n in distinct],
+        "dtype": [dtype_name(rows["dtype"][n]) for n in distinct],
+        "compute_dtype": [_lowest_name(*precisions[n]) for n in distinct],
+    }
+    table = pa.Table.from_pydict(columns, pa.schema(map(SHARDS.field, columns)))
+    return dict(zip(columns, table.take(np.searchsorted(distinct, like)).columns, strict=True))
+
+
+def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -> pa.Table:
+    statistics, count = readings.columns(), len(rows["name"])
+    if not all(rows["measured"]):
+        present = np.array(rows["measured"])
+        positions = pa.array(np.cumsum(present) - 1, mask=~present)
+        statistics = {name: column.take(positions) for name, column in statistics.items()}
+    steps = rows["step"]
+    scales = [s.loss_scale if x is None else x for x, s in zip(rows["scale"], steps, strict=True)]
+    # A scale on a device is fetched once.
+    distinct = {id(scale): scale for scale in scales if scale is not None}
+    values = {key: float(scale) for key, scale in distinct.items()}
+    columns = {
+        **_descriptions(rows, record),
+        **{name: rows[name] for name in ("call", "seq", "lr", "eps")},
+        "step": [step.number for step in steps],
+        "time": (np.array(rows["time"]) * 1e6).astype(np.int64),
+        "loss_scale": list(map(values.get, map(id, scales))),
+        **statistics,
+    }
+    if any(rows["copies"]):
+        columns["md5"] = list(map(md5_of, rows["copies"]))
+    for name in {name for extra in filter(None, rows["extra"]) for name in extra}:
+        columns[name] = [extra.get(name) if extra else None for extra in rows["extra"]]
+    absent = {f.name: pa.nulls(count, f.type) for f in SHARDS if f.name not in columns}
+    return pa.Table.from_pydict(columns | absent, schema=SHARDS)
+
+
+def _tensors(rows: dict[str, list[Any]], record: RankRecord) -> list[tuple[SavedTensor, Tensor]]:
+    def saved(n: int, copy: Copy) -> SavedTensor:
+        layout, shape = rows["layout"][n], rows["shape"][n]
+        return SavedTensor(
+            attempt=record.attempt,
+            step=rows["step"][n].number,
+            rank=record.rank,
+            **{name: rows[name][n] for name in ("kind", "name", "slot", "call")},
+            dtype=str(dtype_name(rows["dtype"][n])),
+            shape=list(shape),
+            global_shape=list(layout.global_shape or shape),
+            **{name: getattr(layout, name) for name in _PLACE},
+            spans=layout.region and layout.region.spans,
+            directions=copy.purpose == "directions",
+        )
+
+    copies = ((n, copy) for n, own in enumerate(rows["copies"]) for copy in own)
+    return [(saved(n, copy), copy.tensor) for n, copy in copies if copy.purpose != "md5"]
+
+
+def finish(batches: Sequence[Batch], record: RankRecord) -> Finished:
+    """Batches as shard rows. This waits for the device, so it belongs on the writer's thread."""
+    rows = Rows.join([batch.rows for batch in batches]).columns()
+    unlisted = Rows.join([batch.unlisted for batch in batches]).columns()
+    readings = Readings.join([batch.readings for batch in batches])
+    table = _table(rows, readings, record) if rows["name"] else SHARDS.empty_table()
+    last = max(step.number for step in (*rows["step"][-1:], *unlisted["step"]))
+    return Finished(last, table, _tensors(rows, record) + _tensors(unlisted, record))

@@ -1,0 +1,288 @@
+"""One call of a module: what it started from, what it made, and how to run it again.
+
+A module is judged on its own code alone. In its rerun each child returns what it really returned,
+so what the module hands to a child is one more of its results, and the child's output one more of
+its sources. That keeps an error in its place, and lets the children be random or sharded.
+"""
+
+import random
+import types
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distprobe.probe import torch_private
+from distprobe.probe.hooks.modules import arguments
+from distprobe.probe.hooks.nested import tensors_in
+from distprobe.probe.model.layouts import is_dtensor
+from distprobe.probe.rerun.copies import SHARDED, Copier, Source, is_ordinary
+from distprobe.probe.rerun.float64 import OTHER_PATH, RANDOM, Float64, Trace, Unchecked
+from distprobe.probe.rerun.formulas import UnfusedMode
+from distprobe.probe.rerun.graph import Flow, Outlet, Tap, edge_of, outlets_of
+from distprobe.probe.rerun.tolerance import Verdict, judge
+from distprobe.probe.step.forwards import argument_names
+from distprobe.reference.registry import registered_for
+
+
+def random_state() -> tuple[Any, ...]:
+    """Changes when a number is drawn from any of the global generators."""
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        states.append(torch.cuda.get_rng_state())
+    legacy: Any = np.random.get_state()
+    return random.getstate(), legacy[1].tobytes(), legacy[2:], [s.numpy().tobytes() for s in states]
+
+
+def output_slots(output: Any) -> list[tuple[str, Tensor]]:
+    found = tensors_in(output)
+    return [(f"output.{path}" if len(found) > 1 else "output", tensor) for path, tensor in found]
+
+
+@dataclass(eq=False)
+class _ChildCall:
+    module: nn.Module
+    # What each tensor that it was given became, or None where that was known already.
+    handed: list[Source | None]
+    # The positions of those that it changed in place, and their new values.
+    changed: dict[int, Source] = field(default_factory=dict)
+    output: Any = None
+
+
+@dataclass(eq=False)
+class Script:
+    """All that a rerun needs. It holds nothing of the job's graph."""
+
+    # The module, its arguments and its keywords, with a Source for each tensor.
+    call: Any = None
+    registered: Callable[..., Any] | None = None
+    # Whether the job has replaced the instance's forward by something that cannot be copied.
+    patched: bool = False
+    children: list[_ChildCall] = field(default_factory=list)
+    # The slot of each tensor that it returned, or None if that is no new result.
+    returned: list[str | None] = field(default_factory=list)
+    dtype: torch.dtype | None = None
+    result_dtypes: set[torch.dtype] = field(default_factory=set)
+    autocast: torch.dtype | None = None
+
+    def trace(self) -> Trace:
+        return Trace({torch.float64, *self.result_dtypes}, self.autocast)
+
+    def rerun(self, arithmetic: Float64) -> tuple[dict[str, Tensor], dict[Source, Tensor]]:
+        """The results by slot, and the tensors to differentiate them by."""
+        results: dict[str, Tensor] = {}
+        leaves: dict[Source, Tensor] = {}
+        values: dict[Source, Tensor] = {}
+        backward = torch.is_grad_enabled()
+
+        def thaw(source: Source, path: str = "") -> Tensor:
+            if source not in values:
+                value = values[source] = source.widened()
+                if backward and source.requires_grad:
+                    leaves[source] = value.requires_grad_()
+                    if source.version is None:
+                        # A leaf could not be changed in place.
+                        with torch.enable_grad():
+                            values[source] = value.clone()
+            return values[source]
+
+        def replay(calls: Iterator[_ChildCall], /, *args: Any, **kwargs: Any) -> Any:
+            call, given = next(calls, None), [tensor for _, tensor in arguments(args, kwargs)]
+            if call is None or len(given) != len(call.handed):
+                raise Unchecked(OTHER_PATH)
+            for source, tensor in zip(call.handed, given, strict=True):
+                if source is not None:
+                    results[source.label], values[source] = tensor.clone(), tensor
+            for position, source in call.changed.items():
+                values[source] = given[position].copy_(thaw(source))
+            return copier.copy(call.output)
+
+        copier = Copier(thaw)
+        module, args, kwargs = copier.copy(self.call)
+        copier.fill_all()
+        for child in {call.module for call in self.children}:
+            calls = iter([call for call in self.children if call.module is child])
+            torch_private.call_instead(copier.copy(child), partial(replay, calls))
+        plain = UnfusedMode(arithmetic, self.dtype or torch.get_default_dtype())
+        with plain.running(trust_functions=self.registered is not None):
+            if forward := self.registered or plain.known(module):
+                output = forward(module, *args, **kwargs)
+            else:
+                output = module.forward(*args, **kwargs)
+        tensors = [tensor for _, tensor in tensors_in(output)]
+        # A reference may leave out what follows the main result, such as attention weights.
+        if len(tensors) != len(self.returned) and not (self.registered and tensors):
+            raise Unchecked(
+                f"it returned {len(self.returned)} tensors, and its rerun {len(tensors)}"
+            )
+        results.update({slot: x for slot, x in zip(self.returned, tensors, strict=False) if slot})
+        return results, leaves
+
+    def judge_backward(self, flow: Flow) -> tuple[list[Verdict], Trace]:
+        if flow.leaked:
+            raise Unchecked("gradients reach it other than through its outputs")
+        sources = {f"grad.{s.label}": s for s in flow.outgoing if s.tensor.is_floating_point()}
+
+        def compute(arithmetic: Float64) -> dict[str, Tensor]:
+            with torch.enable_grad():
+                results, leaves = self.rerun(arithmetic)
+            if not all(slot in results and results[slot].requires_grad for slot in flow.incoming):
+                raise Unchecked("its reference lacks the gradient of one of its outputs")
+            used = {slot: leaves[source] for slot, source in sources.items() if source in leaves}
+            outputs = [results[slot] for slot in flow.incoming]
+            incoming = [gradient.clone() for gradient in flow.incoming.values()]
+            gradients = torch.autograd.grad(
+                outputs, list(used.values()), incoming, materialize_grads=True
+            )
+            found = dict(zip(used, gradients, strict=True))
+            for slot, gradient in found.items() if arithmetic.noisy else ():
+                if terms := flow.narrow_sums.get(gradient.numel()):
+                    found[slot] = arithmetic.disturb(gradient, arithmetic.trace.unit * terms**0.5)
+            return found
+
+        actuals = {}
+        for slot, source in sources.items():
+            gradient = flow.outgoing[source]
+            actuals[slot] = torch.zeros_like(source.tensor) if gradient is None else gradient
+        trace = self.trace()
+        trace.dtypes |= flow.dtypes
+        # After an overflow, which GradScaler provokes, there is nothing to judge by.
+        if not (
+            actuals and flow.incoming and all(g.isfinite().all() for g in flow.incoming.values())
+        ):
+            return [], trace
+        return judge(compute, actuals, trace), trace
+
+
+class Recording:
+    """Watches a call from its start to its end. Its methods are called with autograd off."""
+
+    def __init__(self, module: nn.Module, args: Any, kwargs: Any, autocast: Any) -> None:
+        self.script = Script(registered=registered_for(type(module)), autocast=autocast)
+        self.results: dict[str, Tensor] = {}
+        # Why the backward cannot be checked, if it cannot.
+        self.no_backward: str | None = None
+        # By id and version, with the tensor, which keeps the id from being reused.
+        self._known: dict[tuple[int, int], tuple[Tensor, Source]] = {}
+        self._labels: set[str] = set()
+        self._edges: dict[Hashable, Source] = {}
+        self._outlets: dict[Hashable, Outlet] = {}
+        # The sequence numbers of the autograd nodes that its own code made.
+        self._own: list[range] = []
+        self._copier = Copier(self._source)
+        found = argument_names(module, arguments(args, kwargs))
+        floats = [tensor.dtype for _, tensor in found if tensor.is_floating_point()]
+        self.script.dtype = floats[0] if floats else None
+        for label, tensor in found:
+            self._source(tensor, "input" if len(found) == 1 else label, copy=True)
+        # Its own buffers as they are now. Its children are copied at the end, as it left them.
+        attributes, tables, _ = torch_private.module_state(module)
+        for table in (*tables.values(), attributes):
+            for label, tensor in tensors_in(table):
+                self._source(tensor, label, copy=not isinstance(tensor, nn.Parameter))
+        self.script.call = self._copier.copy((module, args, kwargs))
+        self._copier.fill(module)
+        self._choose_forward(module, vars(self.script.call[0]))
+        self._resume()
+
+    def _choose_forward(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        forward = attributes.get("forward")
+        standard = type(module).forward.__module__.startswith("torch.nn.")
+        if forward and (standard or not isinstance(forward, types.MethodType | partial)):
+            # A closure would run the real module, so the class's own forward stands for it.
+            del attributes["forward"]
+            self.script.patched = not (standard or self.script.registered)
+
+    def _resume(self) -> None:
+        self._resumed = (torch_private.next_node_number(), random_state())
+
+    def _pause(self) -> None:
+        self._own.append(range(self._resumed[0], torch_private.next_node_number()))
+        if random_state() != self._resumed[1]:
+            raise Unchecked(RANDOM)
+
+    def _source(self, tensor: Tensor, label: str, copy: bool = False, made: bool = False) -> Source:
+        key = (id(tensor), torch_private.version(tensor))
+        if key not in self._known:
+            while label in self._labels:
+                label += "'"
+            self._labels.add(label)
+            values = torch_private.awaited(tensor).detach()
+            copy = copy and is_ordinary(values)
+            source = Source(label, values.clone() if copy else values, tensor.requires_grad)
+            source.version = None if copy else key[1]
+            self._known[key] = (tensor, source)
+            if tensor.requires_grad and not made:
+                self._edges[edge_of(tensor)] = source
+        return self._known[key][1]
+
+    def _result(self, slot: str, tensor: Tensor) -> Source | None:
+        """Note a tensor that the module's own code has made, and not merely passed on."""
+        if is_dtensor(tensor):
+            raise Unchecked(SHARDED)
+        if (id(tensor), torch_private.version(tensor)) in self._known:
+            return None
+        source = self._source(tensor, slot, copy=True, made=True)
+        if tensor.is_floating_point() and is_ordinary(source.tensor):
+            self.results[source.label] = source.tensor
+            self.script.result_dtypes.add(tensor.dtype)
+            self.script.dtype = self.script.dtype or tensor.dtype
+            if tensor.requires_grad:
+                self._outlets = outlets_of(source.label, tensor) | self._outlets
+        return source
+
+    def enter_child(
+        self, name: str, child: nn.Module, args: Any, kwargs: Any
+    ) -> Callable[..., None]:
+        """Returns what to call with the child's output."""
+        self._pause()
+        if torch_private.in_autograd_function():
+            self.no_backward = "it runs its children under reentrant checkpointing"
+        found = argument_names(child, arguments(args, kwargs))
+        slots = [f"{name}.{label if len(found) > 1 else 'input'}" for label, _ in found]
+        tensors = [tensor for _, tensor in found]
+        call = _ChildCall(child, list(map(self._result, slots, tensors)))
+        versions = list(map(torch_private.version, tensors))
+
+        def leave(output: Any) -> None:
+            for slot, tensor in output_slots(output):
+                self._source(tensor, f"{name}.{slot}", copy=True)
+            for position, tensor in enumerate(tensors):
+                if torch_private.version(tensor) != versions[position]:
+                    call.changed[position] = self._source(tensor, slots[position], copy=True)
+            call.output = Copier(self._source).copy(output, name)
+            self.script.children.append(call)
+            self._resume()
+
+        return leave
+
+    def finish(self, output: Any) -> None:
+        self._pause()
+        for slot, tensor in output_slots(output):
+            source = self._result(slot, tensor)
+            self.script.returned.append(None if source is None else source.label)
+        self._copier.fill_all()
+        for call in self.script.children:
+            if not self._copier.has(call.module):
+                raise Unchecked("it calls a module that is neither its own nor an argument")
+            call.module = self._copier.copy(call.module)
+
+    def tap(self, done: Callable[[Flow], None], guarded: Any) -> None:
+        """Have `done` called when a backward has passed through the call."""
+        # A view that was changed in place sends some of its gradient straight to its base.
+        split = {
+            source
+            for (_, version), (tensor, source) in self._known.items()
+            if torch_private.view_base(tensor) is not None
+            and torch_private.version(tensor) != version
+        }
+        edges = {edge: None if source in split else source for edge, source in self._edges.items()}
+
+        def is_own(node: Any) -> bool:
+            return any(torch_private.node_number(node) in numbers for numbers in self._own)
+
+        Tap(done).install(self._outlets, edges, is_own, guarded)

@@ -1,0 +1,307 @@
+"""The `reference` probe: reruns modules and the optimizer in float64, and records the error."""
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from distprobe.format.wording import some
+from distprobe.probe import torch_private
+from distprobe.probe.hooks.modules import Call
+from distprobe.probe.model.inspection import Model, module_type, unwrap
+from distprobe.probe.model.layouts import Layout, is_dtensor
+from distprobe.probe.model.optimizers import held_by
+from distprobe.probe.output.recorder import quietly
+from distprobe.probe.output.rows import Item
+from distprobe.probe.rerun.call import Recording, Script, output_slots, random_state
+from distprobe.probe.rerun.copies import COMPILED, is_ordinary
+from distprobe.probe.rerun.float64 import Unchecked
+from distprobe.probe.rerun.graph import Flow
+from distprobe.probe.rerun.hooks import Edge, autocast_dtype
+from distprobe.probe.rerun.optimizer import PendingStep, prepare_step, stepping
+from distprobe.probe.rerun.tolerance import Verdict, judge, rerunning
+from distprobe.probe.step.collector import Collector, Update
+
+if TYPE_CHECKING:
+    from distprobe.probe.session import Session
+
+KIND = "reference"
+# Ends the slot of a result that the job's own hook or patch has had a hand in.
+HOOKED = " (hooked)"
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """What rows are about: a module, or a parameter and its optimizer."""
+
+    name: str
+    type: str
+    layout: Layout
+
+
+@dataclass(eq=False)
+class _Running:
+    """A module call that has begun and not ended."""
+
+    module: nn.Module
+    subject: _Subject
+    # The exception that was being handled as it began.
+    handling: BaseException | None
+    recording: Recording | None = None
+    # The call that this one is a child of, and how to tell it of the output.
+    parent: "tuple[_Running, Callable[[Any], None]] | None" = None
+    # Its own results, and the generators' state then, to hold the job's hooks against.
+    verdicts: list[Verdict] = field(default_factory=list)
+    random_state: Any = None
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[_Running] = []
+
+
+def _compiled(model: Model) -> set[nn.Module]:
+    """The modules that run as compiled code."""
+    tops = [model.root, *model.root.modules()]
+    tops = [
+        m for m in tops if isinstance(m, torch.jit.ScriptModule) or torch_private.is_compiled(m)
+    ]
+    return {module for top in tops for module in top.modules()}
+
+
+class Reference(Collector):
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._edges: dict[Any, Edge] = {}
+        self._wanted: dict[Any, Any] = {}
+        self._armed = False
+        self._calls = _Calls()
+        self._subjects: dict[str, _Subject] = {}
+        self._compiled: set[str] = set()
+        self._fired: set[str] = set()
+        self._steps: dict[Update, list[PendingStep]] = {}
+        self._unreported: dict[str, list[str]] = defaultdict(list)
+        self._guarded = partial(session.errors.guarded, "check against references")
+
+    # Hooks
+
+    def plan(self) -> None:
+        chosen = self.session.catalog.names(KIND)
+        self._wanted, self._subjects, self._compiled = {}, {}, set()
+        for index, model in enumerate(self.session.catalog.models if chosen else ()):
+            compiled = _compiled(model)
+            selected = [module for name, module in model.modules.items() if name in chosen]
+            below = {inner for module in set(selected) - compiled for inner in module.modules()}
+            for name, module in model.modules.items():
+                subject = _Subject(name, module_type(module), model.topology.local)
+                self._subjects[name] = subject
+                if name in chosen and module in compiled:
+                    self._compiled.add(name)
+                elif name in chosen:
+                    self._want(unwrap(module), name, self._start, index, before=True, first=False)
+                    self._want(unwrap(module), name, self._finish, index, before=False, first=True)
+                # Around the job's own hooks. Those on a compiled block's wrapper stay outside it.
+                if module in below and (module not in compiled or unwrap(module) is not module):
+                    self._want(module, name, self._enter, index, before=True, first=True)
+                    self._want(module, name, self._leave, index, before=False, first=False)
+
+    def _want(self, module: nn.Module, name: str, act: Any, index: int, **where: bool) -> None:
+        listener = self._guarded(partial(act, index, name))
+        self._wanted[module, name, index, act] = partial(
+            Edge, module, listener, lambda: self._armed, **where
+        )
+
+    def prepare(self, kinds: frozenset[str]) -> None:
+        self._armed = KIND in kinds
+        # Taking a hook away from compiled code would make it compile again.
+        if self._armed or not (torch_private.has_compiled() and self._wanted):
+            self._install(self._wanted if self._armed else {})
+
+    def _install(self, wanted: dict[Any, Callable[[], Edge]]) -> None:
+        for key in self._edges.keys() - wanted.keys():
+            self._edges.pop(key).remove()
+        for key, install in wanted.items():
+            self._edges[key] = self._edges.get(key) or install()
+            self._edges[key].keep_place()
+
+    @contextmanager
+    def _checking(self, name: str, running: _Running | None = None) -> Iterator[None]:
+        """Work unseen by autograd. If `name` turns out not to be checkable, note why."""
+        done = False
+        try:
+            with quietly():
+                yield
+            done = True
+        except Unchecked as reason:
+            self._skip(name, str(reason))
+        finally:
+            if running is not None and not done:
+                running.recording = None
+
+    def _enter(self, index: int, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if rerunning():
+            raise Unchecked(f"its code holds {name} in a closure, which cannot be copied")
+        call = Call(torch.is_grad_enabled(), autocast_dtype())
+        # Reentrant checkpointing sends the gradients through the recomputed calls.
+        if not (torch_private.in_backward() or self.session.passes.in_step(index, call)):
+            return
+        if KIND not in self.session.kinds or torch_private.is_transformed():
+            return
+        stack = self._calls.stack
+        running = _Running(module, self._subjects[name], sys.exc_info()[1])
+        if stack and (recording := stack[-1].recording) and not recording.script.registered:
+            parent = stack[-1]
+            with self._checking(parent.subject.name, parent):
+                short = name.removeprefix(f"{parent.subject.name}.")
+                running.parent = parent, recording.enter_child(short, module, args, kwargs)
+        stack.append(running)
+
+    def _current(self, name: str) -> _Running | None:
+        stack = self._calls.stack
+        return stack[-1] if stack and stack[-1].subject.name == name else None
+
+    def _start(self, index: int, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if running := self._current(name):
+            self._fired.add(name)
+            with self._checking(name):
+                running.recording = Recording(module, args, kwargs, autocast_dtype())
+
+    def _finish(self, index: int, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if not (running := self._current(name)) or not (recording := running.recording):
+            return
+        running.recording = None
+        script, differentiated = recording.script, torch.is_grad_enabled()
+        with self._checking(name):
+            recording.finish(output)
+            if not torch_private.in_backward() and recording.results:
+                running.verdicts = judge(
+                    lambda arithmetic: script.rerun(arithmetic)[0],
+                    recording.results,
+                    script.trace(),
+                )
+                running.random_state = random_state()
+                self._record(running.subject, running.verdicts, hooked=script.patched)
+            if differentiated and recording.results:
+                if recording.no_backward:
+                    self._skip(f"{name} (backward)", recording.no_backward)
+                else:
+                    recording.tap(partial(self._backward, running.subject, script), self._guarded)
+
+    def _leave(self, index: int, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if rerunning() or not (running := self._current(name)):
+            return
+        self._calls.stack.pop()
+        failed = sys.exc_info()[1] is not running.handling
+        if running.parent and running.parent[0].recording:
+            parent, tell = running.parent
+            if failed:
+                parent.recording = None
+            else:
+                with self._checking(parent.subject.name, parent):
+                    tell(output)
+        if running.verdicts and not failed:
+            with quietly():
+                self._check_hooks(running, dict(output_slots(output)))
+
+    def _check_hooks(self, running: _Running, outputs: dict[str, Tensor]) -> None:
+        """If a hook has changed an output, and not at random, judge what the job goes on with."""
+        changed = [
+            replace(verdict, actual=output.detach())
+            for verdict in running.verdicts
+            if (output := outputs.get(verdict.slot)) is not None
+            and not is_dtensor(output)
+            and is_ordinary(output)
+            and output.shape == verdict.actual.shape
+            and not torch.allclose(output, verdict.actual.to(output), 0, 0, equal_nan=True)
+        ]
+        if changed and random_state() == running.random_state:
+            self._record(running.subject, changed, hooked=True)
+
+    def _backward(self, subject: _Subject, script: Script, flow: Flow) -> None:
+        if KIND not in self.session.kinds:
+            return
+        name = f"{subject.name} (backward)"
+        with self._checking(name):
+            verdicts, trace = script.judge_backward(flow)
+            self._record(subject, verdicts, hooked=script.patched, scale=self.session.loss_scale)
+            if trace.trusted:
+                functions = ", ".join(sorted(trace.trusted))
+                reason = f"the backward of {functions} cannot be derived from its forward"
+                self._skip(name, f"{reason}, so it is only held against itself in float64")
+
+    # The optimizer
+
+    def before_update(self, update: Update) -> None:
+        if KIND not in self.session.kinds or update.optimizer is None:
+            return
+        selection, optimizer = self.session.catalog.planned[KIND], stepping(update.optimizer)
+        held, steps = held_by(optimizer), self._steps.setdefault(update, [])
+        for weight, group in update.groups.items():
+            if id(weight.held()) in held and selection.takes(weight.name):
+                with self._checking(type(optimizer).__name__):
+                    if step := prepare_step(optimizer, weight, group, update.scale):
+                        steps.append(step)
+
+    def after_update(self, update: Update) -> None:
+        steps = self._steps.pop(update, [])[::-1]
+        while steps:
+            step, optimizer = steps.pop(), stepping(update.optimizer)
+            subject = _Subject(
+                step.weight.name, type(optimizer).__name__, step.weight.topology.local
+            )
+            with self._checking(subject.type):
+                verdicts = step.judge(optimizer, self.session.loss_scale is not None)
+                self._record(subject, verdicts, torch_private.has_step_hooks(update.optimizer))
+
+    # Rows and reasons
+
+    def _record(
+        self, subject: _Subject, verdicts: list[Verdict], hooked: bool, scale: Any = None
+    ) -> None:
+        for verdict in verdicts:
+            ratio, index = verdict.worst()
+            slot = verdict.slot + HOOKED * hooked
+            item = Item(subject.name, None, subject.layout, slot, subject.type)
+            self.session.record(KIND, [item._replace(tensor=verdict.reference / (scale or 1))])
+            error = item._replace(
+                tensor=verdict.error() / (scale or 1),
+                like=torch.empty_like(verdict.reference, dtype=verdict.dtype, device="meta"),
+                extra={"error_ratio": ratio, "worst_index": index},
+            )
+            self.session.record(
+                "reference_error", [error], self.session.catalog.planned[KIND].copies
+            )
+
+    def _skip(self, name: str, reason: str) -> None:
+        record = self.session.output.record
+        if name not in record.skipped:
+            # Replaced whole, since the writer's thread may be reading it.
+            record.skipped = {**record.skipped, name: reason}
+            self._unreported[reason].append(name)
+
+    def end(self) -> None:
+        self._calls.stack.clear()
+        self._steps.clear()
+        if KIND in self.session.kinds:
+            for name in sorted(self._compiled):
+                self._skip(name, COMPILED)
+            if torch_private.has_compiled():
+                for name in sorted(self.session.catalog.names(KIND) - self._fired):
+                    if name.rpartition(".")[0] not in self._fired:
+                        self._skip(name, "it ran in compiled code, or not at all")
+        while self._unreported:
+            reason, names = self._unreported.popitem()
+            message = f"the reference probe skips {some(names)}: {reason}"
+            self.session.errors.warn(f"reference {reason}", message)
+
+    def close(self) -> None:
+        self.end()
+        self._armed = False
+        self._install({})
