@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import distprobe
 from distprobe.cli.output import print_table
 from distprobe.format.ranges import format_numbers
-from scripts.faults.scoring import JOBS, capture, misses
+from harness.faults.scoring import JOBS, capture, misses
 
 
 def score(names, root):

@@ -1,5 +1,9 @@
 #!/usr/bin/env bash
 # Set everything up and run the tests. Further arguments go to pytest.
+#
+#   scripts/test.sh            # everything
+#   scripts/test.sh --quick    # the fast tests of every package; tests/conftest.py says which
+#   scripts/test.sh tests/analysis/diagnose/test_jobs.py -k bit_flip    # one planted fault
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh test

@@ -16,7 +16,7 @@ from distprobe.cli import main
 from distprobe.format.attempts import read_attempts
 from distprobe.format.folder import open_folder
 from distprobe.probe.output import writer
-from scripts import cluster_faults
+from harness import cluster_faults
 from tests.launch.cluster import until
 from tests.probe.jobs import Toy, attach, batch, shards, summary, train
 from tests.ranks import run_ranks

@@ -1,4 +1,4 @@
-"""Diagnoses of real four-rank jobs: those of scripts/plant_faults.py."""
+"""Diagnoses of the real four-rank jobs in harness/faults/. `-k JOB` runs that job alone."""
 
 import shlex
 import shutil
@@ -11,7 +11,7 @@ import pytest
 import distprobe
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.cli import main
-from scripts.faults.scoring import JOBS, capture, misses
+from harness.faults.scoring import JOBS, capture, misses
 
 # These take long and add little to the others. The script runs them.
 LEFT_OUT = {"gpt_ddp", "warm_up_and_decay", "unfrozen_later", "bf16_autocast"}
@@ -21,10 +21,20 @@ HEALTHY = [name for name, job in JOBS.items() if not job.expected and name not i
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def folder_of(request, tmp_path_factory):
+    """Gives a job's run folder, and runs the job if it has not run yet."""
     root = tmp_path_factory.mktemp("jobs")
-    capture([*HEALTHY, *PLANTED], root)
-    return root
+
+    def folder_of(name):
+        if not (root / name).exists():
+            capture([name], root)
+        return root / name
+
+    # Starting ranks takes longer than most jobs, so the selected tests' jobs share one start.
+    selected = [item for item in request.session.items if item.path == request.path]
+    names = [item.callspec.params["name"] for item in selected if hasattr(item, "callspec")]
+    capture(list(dict.fromkeys(names)), root)
+    return folder_of
 
 
 @cache
@@ -50,19 +60,22 @@ def test_every_rule_has_a_planted_fault():
 
 
 @pytest.mark.parametrize("name", PLANTED)
-def test_a_planted_fault_is_the_first_finding_and_its_query_shows_rows(root, name):
-    run, diagnosis = diagnosed(root / name)
+def test_a_planted_fault_is_the_first_finding_and_its_query_shows_rows(folder_of, name):
+    run, diagnosis = diagnosed(folder_of(name))
     assert misses(PLANTED[name], diagnosis) == []
     first = diagnosis.findings[0]
     assert first.evidence and first.causes
     assert run.sql(first.query).num_rows > 0
 
 
-def test_healthy_jobs_have_no_error_and_under_one_warning_each(root):
-    findings = {name: diagnosed(root / name)[1].findings for name in HEALTHY}
-    errors = {name: f for name, found in findings.items() for f in found if f.severity == "error"}
-    assert errors == {}
-    assert sum(map(len, findings.values())) < len(HEALTHY) / 4
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_has_no_error(folder_of, name):
+    assert misses(JOBS[name], diagnosed(folder_of(name))[1]) == []
+
+
+def test_under_a_quarter_of_the_healthy_jobs_have_a_warning(folder_of):
+    findings = [diagnosed(folder_of(name))[1].findings for name in HEALTHY]
+    assert sum(map(len, findings)) < len(HEALTHY) / 4
 
 
 @pytest.mark.parametrize(
@@ -74,19 +87,19 @@ def test_healthy_jobs_have_no_error_and_under_one_warning_each(root):
         ("stale_checkpoint", "bad_resume"),
     ],
 )
-def test_what_follows_from_a_fault_is_folded_under_it(root, name, consequence):
-    (only,) = diagnosed(root / name)[1].findings
+def test_what_follows_from_a_fault_is_folded_under_it(folder_of, name, consequence):
+    (only,) = diagnosed(folder_of(name))[1].findings
     assert consequence in [each.rule for each in only.consequences]
 
 
-def test_a_hang_gives_every_ranks_last_step_and_tensor(root):
-    evidence = diagnosed(root / "hung_rank")[1].findings[0].evidence
+def test_a_hang_gives_every_ranks_last_step_and_tensor(folder_of):
+    evidence = diagnosed(folder_of("hung_rank"))[1].findings[0].evidence
     assert evidence[0] == "rank 1 (terminated): step 8, the output of layers.0"
     assert "): step 8, the unreduced gradient of layers.0.0." in evidence[1]
 
 
-def test_the_printed_command_runs(root, capsys):
-    assert main(["diagnose", str(root / "bit_flip")]) == 1
+def test_the_printed_command_runs(folder_of, capsys):
+    assert main(["diagnose", str(folder_of("bit_flip"))]) == 1
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  look")]
     assert main(shlex.split(line)[2:]) == 0
     fingerprints = [line.split()[-2] for line in capsys.readouterr().out.splitlines()[1:]]
@@ -94,22 +107,22 @@ def test_the_printed_command_runs(root, capsys):
 
 
 @pytest.mark.parametrize("name", ["nan_in_forward", "bad_device", "one_data_seed", "detach"])
-def test_the_default_probes_are_enough_for_these_faults(root, tmp_path, name):
+def test_the_default_probes_are_enough_for_these_faults(folder_of, tmp_path, name):
     keep = pc.field("kind").isin(["grad", "activation"])
-    diagnosis = thinned(root / name, tmp_path / "run", keep).diagnose()
+    diagnosis = thinned(folder_of(name), tmp_path / "run", keep).diagnose()
     assert misses(PLANTED[name], diagnosis) == []
     assert distprobe.Skipped("replica_drift", "params") in diagnosis.skipped
 
 
-def test_stale_gradients_are_found_when_no_two_captured_steps_are_adjacent(root, tmp_path):
-    run = thinned(root / "no_zero_grad", tmp_path / "run", pc.field("step").isin([0, 5, 10]))
+def test_stale_gradients_are_found_when_no_two_captured_steps_are_adjacent(folder_of, tmp_path):
+    run = thinned(folder_of("no_zero_grad"), tmp_path / "run", pc.field("step").isin([0, 5, 10]))
     assert [(each.rule, each.step) for each in run.diagnose().findings] == [("stale_grads", 5)]
 
 
 @pytest.mark.parametrize("name", ["nan_in_batch", "bit_flip", "bad_batch", "unnormalised_rank"])
-def test_the_summary_alone_is_enough_for_these_faults(root, tmp_path, name):
-    diagnosed(root / name)
-    shutil.copytree(root / name, tmp_path / "run")
+def test_the_summary_alone_is_enough_for_these_faults(folder_of, tmp_path, name):
+    diagnosed(folder_of(name))
+    shutil.copytree(folder_of(name), tmp_path / "run")
     shutil.rmtree(tmp_path / "run" / "shards")
     diagnosis = distprobe.open_run(tmp_path / "run").diagnose()
     assert misses(PLANTED[name], diagnosis) == []

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from scripts.faults.tasks import CNN, GATED, GPT, LORA, LSTM, MLP, MOE, STAGE
-from scripts.faults.training import Job
+from harness.faults.tasks import CNN, GATED, GPT, LORA, LSTM, MLP, MOE, STAGE
+from harness.faults.training import Job
 
 MOMENTUM = partial(torch.optim.SGD, momentum=0.9)
 

@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 import torch.distributed as dist
 
 from distprobe.cli import main
-from scripts.faults.healthy import HEALTHY
-from scripts.faults.planted import PLANTED
-from scripts.faults.training import WORLD_SIZE, train
-from tests.ranks import run_ranks
+from harness.faults.healthy import HEALTHY
+from harness.faults.planted import PLANTED
+from harness.faults.training import WORLD_SIZE, train
+from harness.ranks import run_ranks
 
 JOBS = HEALTHY | PLANTED
 

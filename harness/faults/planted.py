@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from scripts.faults.healthy import MOMENTUM, to_bfloat16
-from scripts.faults.tasks import CNN, GPT, LORA, LSTM, MLP, SIGMOIDS, STAGE
-from scripts.faults.training import WORLD_SIZE, Expected, Job, cross_entropy
+from harness.faults.healthy import MOMENTUM, to_bfloat16
+from harness.faults.tasks import CNN, GPT, LORA, LSTM, MLP, SIGMOIDS, STAGE
+from harness.faults.training import WORLD_SIZE, Expected, Job, cross_entropy
 
 AT = 8
 EVERY_RANK = tuple(range(WORLD_SIZE))

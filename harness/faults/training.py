@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 import distprobe
-from scripts.faults.tasks import MLP, Task
+from harness.faults.tasks import MLP, Task
 
 WORLD_SIZE = 4
 BATCH = 8
