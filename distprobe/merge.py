@@ -16,7 +16,7 @@ from distprobe.format.errors import ConfigError
 
 
 def _merge(config: dict[str, Any]) -> int:
-    from distprobe.cli.merge import merge_run
+    from distprobe.cli.commands.merge import merge_run
 
     runs = config["run_dir"]
     runs = list_items(runs) or [runs] if isinstance(runs, str) else runs

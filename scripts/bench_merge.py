@@ -35,7 +35,7 @@ COPY = (
     "duckdb.read_parquet(sys.argv[1]).write_parquet(sys.argv[2])"
 )
 SPLIT = (
-    "import sys; from distprobe.cli.merge import merge_run;"
+    "import sys; from distprobe.cli.commands.merge import merge_run;"
     "sys.exit(merge_run(sys.argv[1], rank=int(sys.argv[2]), world_size=2))"
 )
 

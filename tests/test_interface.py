@@ -58,7 +58,7 @@ def interface():
     yield from (f"probe.{name}.{key}" for name, probe in PROBES.items() for key in probe.options)
     for name in cli.COMMANDS:
         parser = argparse.ArgumentParser()
-        importlib.import_module(f"distprobe.cli.{name}").add_arguments(parser)
+        importlib.import_module(f"distprobe.cli.commands.{name}").add_arguments(parser)
         for action in parser._actions:
             yield from (
                 f"distprobe {name} {flag}" for flag in action.option_strings or [action.dest]

@@ -41,7 +41,7 @@ class Work:
 
 
 def _select_missing(work: Work, batch: Batch) -> str:
-    """A query for the missing ranges of the ranks in `batch`."""
+    """A query for the `MissingRange`s of the ranks in `batch`."""
     coverage = next(each for each in work.coverage if each.attempt == batch.attempt)
     rows = ["(NULL::INTEGER, NULL::BIGINT, NULL::BIGINT, NULL::VARCHAR[])"] + [
         f"({rank}, {first}, {last}, [{', '.join(map(literal, kinds))}])"
@@ -62,7 +62,7 @@ def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str
 def _summarise(work: Work, batch: Batch, among: int = 1) -> pa.Table:
     script = (
         f"CREATE VIEW batch AS {select_batch(work.folder, work.files, batch)};"
-        f"CREATE TABLE owed AS {_select_missing(work, batch)};"
+        f"CREATE TABLE missing_ranges AS {_select_missing(work, batch)};"
         + read_sql("choose")
         + read_sql("summary").replace("{buckets}", _BUCKETS)
     )
@@ -71,11 +71,14 @@ def _summarise(work: Work, batch: Batch, among: int = 1) -> pa.Table:
             return fetch(connection, script)
     except duckdb.OutOfMemoryException:
         # Lists cannot spill, and long sketches or many pipeline stages make more than planned for.
-        if batch.first_step == batch.last_step and among == 1:
+        if batch.first_step < batch.last_step:
+            retries = [(half, among) for half in batch.halves()]
+        elif among > 1:
+            # One step cannot be halved, but it can have all the memory to itself.
+            retries = [(batch, 1)]
+        else:
             raise
-    if batch.first_step == batch.last_step:
-        return _summarise(work, batch)
-    return pa.concat_tables(_summarise(work, half, among) for half in batch.halves())
+    return pa.concat_tables(_summarise(work, *retry) for retry in retries)
 
 
 def _side_by_side(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:

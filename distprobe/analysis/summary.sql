@@ -1,6 +1,6 @@
 -- Second half of the merge of some steps: adds up the rows that choose.sql chose.
 --
--- Also reads `owed(rank, first_step, last_step, other_kinds)`: where ranks' rows may be missing.
+-- Also reads `missing_ranges(rank, first_step, last_step, other_kinds)`.
 -- Every sum of floats is exact, so neither the order of files nor the threads can change a bit.
 
 -- Terms are ratios near 1, times a count, so that no square overflows or underflows.
@@ -55,15 +55,16 @@ FROM (SELECT DISTINCT id FROM votes) LEFT JOIN odd USING (id);
 CREATE TABLE lacking AS
 WITH stages AS (
     SELECT rank, min(first_rank) AS first_rank
-    FROM held SEMI JOIN owed USING (rank) JOIN tensors USING (id) GROUP BY rank
+    FROM held SEMI JOIN missing_ranges USING (rank) JOIN tensors USING (id) GROUP BY rank
 )
 SELECT DISTINCT t.id
 FROM (FROM tensors WHERE layout = 'local') t
-JOIN (FROM owed LEFT JOIN stages USING (rank)) o
+JOIN (FROM missing_ranges LEFT JOIN stages USING (rank)) o
     ON t.step BETWEEN o.first_step AND o.last_step AND NOT list_contains(o.other_kinds, t.kind)
     AND coalesce(o.first_rank, t.first_rank) = t.first_rank
 LEFT JOIN (
-    SELECT id, rank, count(*) AS n_calls FROM held SEMI JOIN owed USING (rank) GROUP BY id, rank
+    SELECT id, rank, count(*) AS n_calls FROM held SEMI JOIN missing_ranges USING (rank)
+    GROUP BY id, rank
 ) h ON h.id = t.id AND h.rank = o.rank
 WHERE coalesce(h.n_calls, 0) <= t.last_call - t.first_call;
 

@@ -1,7 +1,7 @@
 """The `distprobe` command: picks a subcommand and turns errors into exit status 2.
 
-Each subcommand is the module of its name, with `add_arguments(parser)` and `run(args) -> int`.
-Only the one that is asked for is imported.
+Each subcommand is the module of its name in commands/. Only the one that is asked for is imported,
+so that `--help` and the commands that read a run need not load torch.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     for name, purpose in COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         if argv and argv[0] == name:
-            module = importlib.import_module(f"distprobe.cli.{name}")
+            module = importlib.import_module(f"distprobe.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(command=module.run)
     args = parser.parse_args(argv)

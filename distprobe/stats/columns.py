@@ -1,4 +1,4 @@
-"""Many records at once, as the statistics columns of a table."""
+"""Turns many accumulators into the Arrow columns of the rows' statistics."""
 
 from collections.abc import Sequence
 
@@ -7,32 +7,34 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
 from distprobe.format.schema import STATISTICS
-from distprobe.stats import hashes, record
+from distprobe.stats import accumulator, hashes
 from distprobe.stats.options import StatsOptions
 
-_AT_ONCE = 128  # records: mostly empty bins, which are dropped while they are in the cache
+_AT_ONCE = 128  # accumulators: mostly empty bins, which are dropped while they are in the cache
 
 
-def from_records(records: Sequence[np.ndarray], options: StatsOptions) -> dict[str, pa.Array]:
-    rows = len(records)
+def from_accumulators(
+    accumulators: Sequence[np.ndarray], options: StatsOptions
+) -> dict[str, pa.Array]:
+    rows = len(accumulators)
     columns = {field.name: pa.nulls(rows, field.type) for field in STATISTICS}
     if not rows:
         return columns
-    parts = [_unpack(records[at : at + _AT_ONCE], options) for at in range(0, rows, _AT_ONCE)]
+    parts = [_unpack(accumulators[at : at + _AT_ONCE], options) for at in range(0, rows, _AT_ONCE)]
     head, n_bins, exponents, bin_counts = map(np.concatenate, zip(*parts, strict=True))
-    counts = head[:, : record.MIN].T.astype(np.int64, order="C")
-    for name, values in zip(STATISTICS.names[: record.PRINT_LOW], counts, strict=False):
+    counts = head[:, : accumulator.MIN].T.astype(np.int64, order="C")
+    for name, values in zip(STATISTICS.names[: accumulator.PRINT_LOW], counts, strict=False):
         columns[name] = _array(values)
     columns["fingerprint"] = _fingerprints(counts.view(np.uint64))
     with np.errstate(all="ignore"):
-        unit = np.exp2(head[:, record.UNIT])
+        unit = np.exp2(head[:, accumulator.UNIT])
         columns.update(_moments(head, unit))
-        sketch = (head[:, record.sketch_start(options) :] * unit[:, None]).astype(np.float32)
+        sketch = (head[:, accumulator.sketch_start(options) :] * unit[:, None]).astype(np.float32)
     if options.sketch:
         columns["sketch"] = _even_lists(sketch)
     if options.bounds:
-        above = head[:, record.FIXED : record.sketch_start(options)].astype(np.int64)
-        numbers = (counts[record.NUMEL] - counts[record.NAN])[:, None]
+        above = head[:, accumulator.FIXED : accumulator.sketch_start(options)].astype(np.int64)
+        numbers = (counts[accumulator.NUMEL] - counts[accumulator.NAN])[:, None]
         columns["bounds"] = _even_lists(np.tile(options.bounds, (rows, 1)))
         columns["bound_counts"] = _even_lists(-np.diff(above, prepend=numbers, append=0))
     if options.histogram:
@@ -42,33 +44,37 @@ def from_records(records: Sequence[np.ndarray], options: StatsOptions) -> dict[s
     return columns
 
 
-def _unpack(records: Sequence[np.ndarray], options: StatsOptions) -> tuple[np.ndarray, ...]:
-    """What comes before the bins, how many of each one's are used, their exponents and counts."""
-    flat = np.concatenate(records)
-    widths = np.fromiter(map(len, records), np.int64, len(records))
+def _unpack(accumulators: Sequence[np.ndarray], options: StatsOptions) -> tuple[np.ndarray, ...]:
+    """Split accumulators into their dense heads and their sparse histograms.
+
+    Returns the fields before the bins, each one's number of non-empty bins, and those bins'
+    exponents and counts.
+    """
+    flat = np.concatenate(accumulators)
+    widths = np.fromiter(map(len, accumulators), np.int64, len(accumulators))
     starts = np.cumsum(widths) - widths
-    heads = sliding_window_view(flat, record.bins_start(options), writeable=True)
+    heads = sliding_window_view(flat, accumulator.bins_start(options), writeable=True)
     head, heads[starts] = heads[starts], 0
     used = np.flatnonzero(flat != 0)
     n_bins = np.diff(np.searchsorted(used, starts), append=len(used))
-    wide = widths == record.width(options, wide=True)
-    lowest = np.where(wide, record.WIDE_LOWEST, record.NARROW_LOWEST)
-    origin = np.repeat(starts + record.bins_start(options) - lowest, n_bins)
+    wide = widths == accumulator.width(options, wide=True)
+    lowest = np.where(wide, accumulator.WIDE_LOWEST, accumulator.NARROW_LOWEST)
+    origin = np.repeat(starts + accumulator.bins_start(options) - lowest, n_bins)
     return head, n_bins, (used - origin).astype(np.int16), flat[used].astype(np.int64)
 
 
 def _moments(head: np.ndarray, unit: np.ndarray) -> dict[str, pa.Array]:
-    finite = head[:, record.NUMEL] - head[:, record.NAN] - head[:, record.INF]
-    low, high = head[:, record.MIN] + 0.0, head[:, record.MAX] + 0.0  # no -0.0
+    finite = head[:, accumulator.NUMEL] - head[:, accumulator.NAN] - head[:, accumulator.INF]
+    low, high = head[:, accumulator.MIN] + 0.0, head[:, accumulator.MAX] + 0.0  # no -0.0
     constant = low == high
-    total, m2 = head[:, record.SUM], head[:, record.M2]
+    total, m2 = head[:, accumulator.SUM], head[:, accumulator.M2]
     squares = np.maximum(m2 + total * (total / finite), 0)
     moments = {
         "min": low,
         "max": high,
         "abs_max": np.maximum(abs(low), abs(high)),
         "mean": np.where(constant, low, total / finite * unit),
-        "abs_mean": np.where(constant, abs(low), head[:, record.ABS_SUM] / finite * unit),
+        "abs_mean": np.where(constant, abs(low), head[:, accumulator.ABS_SUM] / finite * unit),
         "std": np.where(constant, 0.0, np.sqrt(np.maximum(m2, 0) / finite) * unit),
         "rms": np.where(constant, abs(low), np.sqrt(squares / finite) * unit),
         "l2": np.sqrt(squares) * unit,
@@ -78,8 +84,8 @@ def _moments(head: np.ndarray, unit: np.ndarray) -> dict[str, pa.Array]:
 
 
 def _fingerprints(counts: np.ndarray) -> pa.Array:
-    words = counts[record.PRINT_LOW] + (counts[record.PRINT_HIGH] << np.uint64(32))
-    words += counts[record.NUMEL] * np.uint64(hashes.GOLDEN)
+    words = counts[accumulator.PRINT_LOW] + (counts[accumulator.PRINT_HIGH] << np.uint64(32))
+    words += counts[accumulator.NUMEL] * np.uint64(hashes.GOLDEN)
     digits = words.astype(">u8").tobytes().hex().encode()
     offsets = np.arange(0, len(digits) + 1, 16, dtype=np.int32)
     return pa.StringArray.from_buffers(len(words), pa.py_buffer(offsets), pa.py_buffer(digits))

@@ -1,4 +1,4 @@
-"""Sends each tensor to its kernel, and collects the records."""
+"""Sends each tensor to the kernel for its device, and collects the accumulators."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,51 +11,59 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from distprobe.format.errors import InputError
-from distprobe.stats import columns, cpu, gpu, pieces, plain, record, result
+from distprobe.stats import accumulator, columns, pieces, result, torch_kernel
+from distprobe.stats.cpu import run as cpu
+from distprobe.stats.gpu import run as gpu
 from distprobe.stats.options import StatsOptions
-from distprobe.stats.outbox import Outbox, Receipt
 from distprobe.stats.pieces import Piece
 from distprobe.stats.result import TensorStats
+from distprobe.stats.transfer import DeviceToHostCopy, PendingAccumulator
 
-Entry = np.ndarray | Receipt  # a record, the records of a tensor's parts, or one on its way
+# A tensor's accumulator, a row of them for each of its parts, or one that is still on a device.
+Entry = np.ndarray | PendingAccumulator
 
 
 class Readings:
-    """The records of the pieces that a meter was given, in order."""
+    """The statistics of the tensors that a `Meter` was given, in the order they were added."""
 
-    def __init__(self, entries: list[Entry], outboxes: list[Outbox], options: StatsOptions) -> None:
-        self._entries, self._outboxes, self._options = entries, outboxes, options
+    def __init__(
+        self, entries: list[Entry], copies: list[DeviceToHostCopy], options: StatsOptions
+    ) -> None:
+        self._entries, self._copies, self._options = entries, copies, options
 
     @staticmethod
     def join(parts: Sequence["Readings"]) -> "Readings":
-        """One after the other. They must have been taken with the same options."""
+        """The readings of `parts`, concatenated. All must have the same options."""
         entries = [entry for part in parts for entry in part._entries]
-        outboxes = [outbox for part in parts for outbox in part._outboxes]
-        return Readings(entries, outboxes, parts[0]._options)
+        copies = [copy for part in parts for copy in part._copies]
+        return Readings(entries, copies, parts[0]._options)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def ready(self) -> bool:
-        """Whether reading them would not wait for a GPU."""
-        return all(outbox.ready() for outbox in self._outboxes)
+        """True if every copy from a GPU has finished, so that reading would not block."""
+        return all(copy.ready() for copy in self._copies)
 
     def any_non_finite(self) -> bool:
-        records = (e.read() if isinstance(e, Receipt) else e for e in self._entries)
-        parts = (part for each in records for part in ((each,) if each.ndim == 1 else each))
-        return any(part[record.NAN] or part[record.INF] for part in parts)
+        accumulators = (e.read() if isinstance(e, PendingAccumulator) else e for e in self._entries)
+        parts = (part for each in accumulators for part in ((each,) if each.ndim == 1 else each))
+        return any(part[accumulator.NAN] or part[accumulator.INF] for part in parts)
 
     def columns(self) -> dict[str, pa.Array]:
         """The statistics columns, a row for each piece."""
-        return columns.from_records([*map(self._record, self._entries)], self._options)
+        return columns.from_accumulators([*map(self._accumulator, self._entries)], self._options)
 
     def stats(self) -> list[TensorStats]:
-        return [result.from_record(self._record(entry), self._options) for entry in self._entries]
+        return [
+            result.from_accumulator(self._accumulator(entry), self._options)
+            for entry in self._entries
+        ]
 
-    def _record(self, entry: Entry) -> np.ndarray:
-        if isinstance(entry, Receipt):
+    def _accumulator(self, entry: Entry) -> np.ndarray:
+        if isinstance(entry, PendingAccumulator):
             return entry.read()
-        return entry if entry.ndim == 1 else record.merge(entry.copy(), self._options)
+        return entry if entry.ndim == 1 else accumulator.merge(entry.copy(), self._options)
 
 
 class Meter:
@@ -64,10 +72,14 @@ class Meter:
     def __init__(self, options: StatsOptions) -> None:
         self._options = options
         self._entries: list[Entry] = []
-        self._outboxes: dict[torch.device, Outbox] = {}
+        self._copies: dict[torch.device, DeviceToHostCopy] = {}
 
     def add(self, batch: Sequence[Piece]) -> None:
-        """Read the values now, in stream order, with no wait. Adds nothing if it raises."""
+        """Reduce the tensors now, so that the caller may overwrite or free them afterwards.
+
+        On a GPU this queues kernels on the current stream and does not synchronise. If it raises,
+        nothing of the batch is added.
+        """
         entries: list[Any] = []
         tasks: list[cpu.Task] = []
         others: dict[int, Piece] = {}
@@ -92,24 +104,24 @@ class Meter:
                 "a tensor has no values while a CUDA graph is being captured; "
                 "select steps or modules that run outside the graph"
             )
-        for positions, records in gpu.reduce([others.pop(at) for at in on_gpu], self._options):
-            for position, receipt in zip(positions, self._post(records), strict=True):
-                entries[on_gpu[position]] = receipt
+        for positions, accumulators in gpu.reduce([others.pop(at) for at in on_gpu], self._options):
+            for position, pending in zip(positions, self._queue_copy(accumulators), strict=True):
+                entries[on_gpu[position]] = pending
         for at, piece in others.items():
-            (entries[at],) = self._post(plain.reduce(piece, self._options)[None])
+            (entries[at],) = self._queue_copy(torch_kernel.reduce(piece, self._options)[None])
 
-    def _post(self, records: Tensor) -> list[Receipt]:
-        if records.device not in self._outboxes:
-            self._outboxes[records.device] = Outbox(records.device)
-        return self._outboxes[records.device].put(records)
+    def _queue_copy(self, accumulators: Tensor) -> list[PendingAccumulator]:
+        if accumulators.device not in self._copies:
+            self._copies[accumulators.device] = DeviceToHostCopy(accumulators.device)
+        return self._copies[accumulators.device].put(accumulators)
 
     def take(self) -> Readings:
-        """All that was added since the last call. Starts the copy from each device."""
-        entries, outboxes = self._entries, list(self._outboxes.values())
-        self._entries, self._outboxes = [], {}
-        for outbox in outboxes:
-            outbox.send()
-        return Readings(entries, outboxes, self._options)
+        """Hand over all that was added since the last call, and start copying it to the host."""
+        entries, copies = self._entries, list(self._copies.values())
+        self._entries, self._copies = [], {}
+        for copy in copies:
+            copy.send()
+        return Readings(entries, copies, self._options)
 
 
 def _in_host_memory(tensor: Tensor) -> bool:

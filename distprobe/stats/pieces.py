@@ -17,9 +17,11 @@ Spans = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Region:
-    """Per dimension, the (start, length) runs of the global tensor that are held, in local order.
+    """Where a rank's shard lies in the global tensor.
 
-    A one-dimensional region of one run also places a tensor of any shape, as its flat form.
+    `spans` has, for each dimension, the (start, length) ranges that the shard holds, in local
+    order. A one-dimensional region with one range also places a tensor of any shape, as if it were
+    flattened.
     """
 
     global_shape: tuple[int, ...]
@@ -27,6 +29,8 @@ class Region:
 
 
 class Piece(NamedTuple):
+    """A tensor to measure: a whole one, or a rank's shard of one, which `region` places."""
+
     tensor: Tensor
     region: Region | None = None
     scale: float | Tensor | None = None  # a loss scale, to be divided out
@@ -61,7 +65,7 @@ NARROW = FLOAT8 | _dtypes(
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The same values as a plain strided or sparse COO tensor, or the reason why there is none."""
+    """The same values as an ordinary strided or sparse COO tensor. Raises if there are none."""
     if not isinstance(tensor, Tensor):
         raise InputError(
             f"expected a torch.Tensor, found {type(tensor).__name__}; use torch.as_tensor on it"
@@ -77,7 +81,7 @@ def readable(tensor: Tensor) -> Tensor:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise InputError(
                 f"a {type(tensor).__name__} does not hold its values itself; "
-                "pass the plain tensor that it stands for"
+                "pass the ordinary tensor that it stands for"
             )
         tensor = tensor.as_subclass(Tensor)
     if tensor.is_quantized:
@@ -93,7 +97,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 def check_storage(tensor: Tensor, reach: int) -> None:
-    """FSDP frees the memory of live tensors, and reading it would crash the process."""
+    """Raise if the storage is too small: FSDP frees it, and a read would crash the process."""
     needed = (tensor.storage_offset() + reach) * tensor.element_size()
     try:
         freed = reach and (tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr())
@@ -136,7 +140,7 @@ def _steps(shape: tuple[int, ...]) -> list[int]:
 
 
 def boxes(shape: tuple[int, ...], strides: tuple[int, ...], region: Region | None) -> list[Box]:
-    """The tensor as few boxes as its strides and region allow: nearly always one."""
+    """Split a tensor into as few boxes as its strides and region allow, nearly always one."""
     if 0 in shape:
         return []
     first, dims = placed(shape, region)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from distprobe.format.errors import InputError
-from distprobe.stats import hashes, record
+from distprobe.stats import accumulator, hashes
 from distprobe.stats.options import StatsOptions
 
 
@@ -40,12 +40,12 @@ class TensorStats:
     sketch: list[float] | None = field(repr=False)
 
 
-def from_record(values: np.ndarray, options: StatsOptions) -> TensorStats:
-    """`columns.from_records` for a single record, at a tenth of its cost."""
-    start, end = record.sketch_start(options), record.bins_start(options)
+def from_accumulator(values: np.ndarray, options: StatsOptions) -> TensorStats:
+    """What `columns.from_accumulators` gives for one accumulator, at a tenth of its cost."""
+    start, end = accumulator.sketch_start(options), accumulator.bins_start(options)
     head = values[:start].tolist()
-    numel, n_nan, n_inf, n_zero, n_neg, low_half, high_half = map(int, head[: record.MIN])
-    low, high, exponent, total, abs_total, m2, *above = head[record.MIN :]
+    numel, n_nan, n_inf, n_zero, n_neg, low_half, high_half = map(int, head[: accumulator.MIN])
+    low, high, exponent, total, abs_total, m2, *above = head[accumulator.MIN :]
     unit, finite = 2.0**exponent, numel - n_nan - n_inf
     moments: tuple = (None,) * 8
     if finite:
@@ -61,7 +61,11 @@ def from_record(values: np.ndarray, options: StatsOptions) -> TensorStats:
     if options.histogram:
         bins = values[end:]
         (used,) = bins.nonzero()
-        lowest = record.NARROW_LOWEST if len(bins) == record.NARROW_BINS else record.WIDE_LOWEST
+        lowest = (
+            accumulator.NARROW_LOWEST
+            if len(bins) == accumulator.NARROW_BINS
+            else accumulator.WIDE_LOWEST
+        )
         hist_exp, hist_count = (used + lowest).tolist(), bins[used].astype(np.int64).tolist()
     if options.bounds:
         bounds = list(options.bounds)
@@ -110,7 +114,7 @@ def combine(parts: Sequence[TensorStats]) -> TensorStats:
 
 
 def _pooled(parts: Sequence[TensorStats]) -> tuple:
-    """`min` to `l2`."""
+    """The fields `min` to `l2` of `TensorStats`, over the finite values of all the parts."""
     rows = [
         (p.numel - p.n_nan - p.n_inf, p.min, p.max, p.mean, p.abs_mean, p.std)
         for p in parts

@@ -73,7 +73,8 @@ def test_runs_with_nothing_in_common_still_get_a_report(folder, tmp_path, capsys
 
 def test_a_diagnosis_that_fails_is_not_shown_as_a_sound_run(folder, monkeypatch):
     monkeypatch.setattr(
-        "distprobe.cli.report.diagnose", lambda run: run.sql("SELECT error('out of memory')")
+        "distprobe.cli.commands.report.diagnose",
+        lambda run: run.sql("SELECT error('out of memory')"),
     )
     assert main(["report", str(folder.root)]) == 0
     shown = words(folder.root / "report.html", "findings")

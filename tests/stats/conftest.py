@@ -1,15 +1,15 @@
 import pytest
 
-from distprobe.stats import Piece, StatsOptions, measure, pieces, plain, result
+from distprobe.stats import Piece, StatsOptions, measure, pieces, result, torch_kernel
 from tests.stats.oracle import DEVICE, moved
 
 
-def _by_plain_torch(piece, options):
+def _by_torch_kernel(piece, options):
     piece = piece._replace(tensor=pieces.readable(piece.tensor))
-    return result.from_record(plain.reduce(piece, options).cpu().numpy(), options)
+    return result.from_accumulator(torch_kernel.reduce(piece, options).cpu().numpy(), options)
 
 
-@pytest.fixture(params=[measure, _by_plain_torch], ids=["tuned", "plain"], scope="session")
+@pytest.fixture(params=[measure, _by_torch_kernel], ids=["tuned", "torch"], scope="session")
 def stats_of(request):
     """Measures with each kernel of the device that DISTPROBE_TEST_DEVICE names."""
 

@@ -1,22 +1,26 @@
 """The CPU kernel among threads and processes, on other CPUs, and with its cache in trouble."""
 
 import ctypes
+import importlib
 import mmap
 import os
+import shutil
 import sys
 import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import pytest
 import torch
 from numba.core.registry import cpu_target
 
+import distprobe
 from distprobe import DistprobeWarning
 from distprobe.stats import tensor_stats
-from distprobe.stats.cpu_compile import compiled
+from distprobe.stats.cpu.compile import compiled
 from tests.ranks import run_ranks
 from tests.stats.oracle import DTYPES, WIDE, assert_true, hard_values, normal, random_bits
 
@@ -82,6 +86,33 @@ def test_ranks_fill_one_cache_at_once_and_survive_its_damage(tmp_path):
     (code,) = tmp_path.rglob("*.nbc")
     code.write_bytes(code.read_bytes()[:100])
     assert start(1) == [False]
+
+
+def _start_from(folder):
+    """As `_start`, with the copy of the package in `folder`. Also gives a fingerprint."""
+    numba.config.reload_config()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "distprobe"]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    fingerprint = importlib.import_module("distprobe").tensor_stats(normal(99)).fingerprint
+    kernel = importlib.import_module(compiled.__module__).compiled(False)
+    return bool(kernel.stats.cache_hits), fingerprint
+
+
+def test_a_second_process_compiles_only_if_a_source_has_changed(tmp_path):
+    def start():
+        cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return run_ranks(_start_from, 1, tmp_path, process_group=False, env=cache)[0]
+
+    package = Path(distprobe.__file__).parent
+    shutil.copytree(package, tmp_path / "distprobe", ignore=shutil.ignore_patterns("__pycache__"))
+    usual = tensor_stats(normal(99)).fingerprint
+    assert [start(), start()] == [(False, usual), (True, usual)]
+    # A constant that is compiled in, from a file that Numba's own check does not look at.
+    with (tmp_path / "distprobe/stats/hashes.py").open("a") as source:
+        source.write("MIX_32 += 2\n")
+    from_cache, changed = start()
+    assert not from_cache and changed != usual
 
 
 def _with_nowhere_to_write_on_a_basic_cpu():

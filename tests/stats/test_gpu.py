@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from distprobe import DistprobeWarning
-from distprobe.stats import Meter, Piece, Region, StatsOptions, gpu, gpu_plan, meter, plain, result
+from distprobe.stats import Meter, Piece, Region, StatsOptions, meter, result, torch_kernel
+from distprobe.stats.gpu import plan as gpu_plan
+from distprobe.stats.gpu import run as gpu
 from tests.ranks import run_ranks
 from tests.stats.oracle import (
     DEVICE,
@@ -90,7 +92,9 @@ def _places():
     ]
     options = StatsOptions(sketch=100)
     for stats, piece in zip(_measure(batch, sketch=100)[0], batch, strict=True):
-        assert_same(stats, result.from_record(plain.reduce(piece, options).numpy(), options))
+        assert_same(
+            stats, result.from_accumulator(torch_kernel.reduce(piece, options).numpy(), options)
+        )
 
 
 def test_strides_regions_and_scales_give_the_rows_of_the_plain_version():
@@ -115,7 +119,7 @@ def test_after_one_check_many_tensors_share_a_launch_within_a_memory_limit():
 def _wrong_kernel():
     import triton.language as tl
 
-    from distprobe.stats import gpu_kernel
+    from distprobe.stats.gpu import kernel as gpu_kernel
 
     gpu_kernel.MIX_32 = tl.constexpr(12345)
     batch = [Piece(normal(33)), Piece(normal(32).half())]
@@ -134,14 +138,14 @@ def _compile(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from distprobe.stats import gpu_kernel
+    from distprobe.stats.gpu import kernel as gpu_kernel
 
     def build(kernel, types, constants):
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, constants)
         return triton.compile(source, GPUTarget("cuda", capability, 32), gpu.COMPILER).asm
 
-    types = {"table": "*i64", "parts": "*fp64", "records": "*fp64"}
+    types = {"table": "*i64", "parts": "*fp64", "accumulators": "*fp64"}
     types |= dict.fromkeys(("boxes_at", "owners_at", "starts_at"), "i32")
     variants = {
         80: [(torch.bfloat16, True), (torch.int64, False), (torch.int16, True)],

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import distprobe
 from distprobe import ConfigError, InputError
 from distprobe.format.schema import STATISTICS
-from distprobe.stats import Meter, Piece, StatsOptions, measure, plain
+from distprobe.stats import Meter, Piece, StatsOptions, measure, torch_kernel
 from tests.ranks import run_ranks
 from tests.stats.oracle import DEVICE, assert_same, assert_true, hard_values, normal
 
@@ -89,14 +89,14 @@ class Watch(TorchDispatchMode):
 def test_plain_torch_reads_no_value_on_the_host_and_needs_fixed_memory():
     largest = []
     for rows in (2, 9):
-        tensor = normal(plain.CPU_CHUNK + 5, rows).half().T
+        tensor = normal(torch_kernel.CPU_CHUNK + 5, rows).half().T
         with Watch() as watch:
-            plain.reduce(Piece(tensor, scale=2.0), StatsOptions(bounds=(0,)))
+            torch_kernel.reduce(Piece(tensor, scale=2.0), StatsOptions(bounds=(0,)))
         largest.append(watch.largest)
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     uploads = {torch.ops.aten.lift_fresh.default}
     assert [op for op in watch.operators if waits & set(op.tags) or op in uploads] == []
-    assert largest[0] == largest[1] <= 8 * plain.CPU_CHUNK
+    assert largest[0] == largest[1] <= 8 * torch_kernel.CPU_CHUNK
 
 
 def test_the_cpu_kernel_makes_no_copy():

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from distprobe.analysis.diagnose.case import SYMPTOMS, Case, Rule
+from distprobe.analysis.diagnose.context import SYMPTOMS, Rule, RuleContext
 from distprobe.analysis.diagnose.findings import Diagnosis, Finding, Skipped
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.reader import Reader
@@ -64,31 +64,31 @@ def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(roots, key=lambda f: 0 if f.severity == "error" else 1 + line[f.rule]))
 
 
-def _notes(case: Case) -> Iterator[str]:
-    if not case.kinds:
+def _notes(context: RuleContext) -> Iterator[str]:
+    if not context.kinds:
         yield "the run has no rows yet"
-    elif not case.has_shards:
+    elif not context.has_shards:
         yield "the shards are gone, so this is from the summary alone"
-    if len(case.coverage) > 1:
-        yield f"{len(case.coverage)} attempts; each step is read from its latest attempt"
-    for attempt in case.coverage[-1:]:
+    if len(context.coverage) > 1:
+        yield f"{len(context.coverage)} attempts; each step is read from its latest attempt"
+    for attempt in context.coverage[-1:]:
         for status, text in (("running", "not ended"), ("terminated", "stopped by SIGTERM")):
             if ranks := [rank for rank in attempt.ranks if rank.status == status]:
                 steps = [rank.last_step for rank in ranks if rank.last_step is not None]
                 seen = f", last seen at {numbered('step', steps)}" if steps else ""
                 yield f"{text}: {numbered('rank', (rank.rank for rank in ranks))}{seen}"
-    if dropped := sum(rank.rows_dropped for each in case.coverage for rank in each.ranks):
+    if dropped := sum(rank.rows_dropped for each in context.coverage for rank in each.ranks):
         yield f"{count(dropped, 'row')} were dropped during capture"
-    yield from case.run.left_out()
-    if unchecked := case.run.unchecked_checkpoints():
+    yield from context.run.left_out()
+    if unchecked := context.run.unchecked_checkpoints():
         yield f"{count(len(unchecked), 'checkpoint')} unchecked until `distprobe merge` has run"
 
 
-def _apply(rule: Rule, case: Case, thresholds: Mapping[str, float]) -> list[Finding]:
+def _apply(rule: Rule, context: RuleContext, thresholds: Mapping[str, float]) -> list[Finding]:
     limits = {key: thresholds[f"{rule.name}.{key}"] for key in rule.limits}
     return [
         replace(finding, rule=rule.name, causes=finding.causes or rule.causes)
-        for finding in rule.find(case, limits)
+        for finding in rule.find(context, limits)
     ]
 
 
@@ -96,10 +96,10 @@ def diagnose(run: Reader, thresholds: Mapping[str, Any] | None = None) -> Diagno
     """What went wrong in `run`."""
     checked = check_thresholds(thresholds or {})
     findings, skipped = [], []
-    with closing(Case(run)) as case:
+    with closing(RuleContext(run)) as context:
         for rule in RULES:
-            findings += (found := _apply(rule, case, checked))
-            lacking = rule.needs(case) if callable(rule.needs) else case.lacks(rule.needs)
+            findings += (found := _apply(rule, context, checked))
+            lacking = rule.needs(context) if callable(rule.needs) else context.lacks(rule.needs)
             if lacking and not found:
                 skipped.append(Skipped(rule.name, ", ".join(lacking)))
-    return Diagnosis(fold(findings), tuple(skipped), tuple(_notes(case)))
+    return Diagnosis(fold(findings), tuple(skipped), tuple(_notes(context)))

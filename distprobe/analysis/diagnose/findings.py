@@ -36,8 +36,8 @@ class Finding:
 
     def command(self, run: str | Path) -> str:
         """The shell command that runs `query` on the run at `run`."""
-        plain = not re.search(r'[$`"\\!]', self.query)
-        query = f'"{self.query}"' if plain else shlex.quote(self.query)
+        needs_no_escapes = not re.search(r'[$`"\\!]', self.query)
+        query = f'"{self.query}"' if needs_no_escapes else shlex.quote(self.query)
         return f"distprobe query {shell_path(run)} {query}"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from distprobe.analysis.database import literal
-from distprobe.analysis.diagnose.case import Case, Row
+from distprobe.analysis.diagnose.context import Row, RuleContext
 from distprobe.format.wording import numbered, some
 
 _KINDS = {
@@ -52,9 +52,9 @@ def over_steps(row: Row, columns: str) -> str:
     return f"SELECT step, {columns} FROM latest WHERE {where} ORDER BY step LIMIT 40"
 
 
-def over_ranks(case: Case, row: Row, columns: str) -> str:
+def over_ranks(context: RuleContext, row: Row, columns: str) -> str:
     """A query for `columns` of this tensor on each rank, or the nearest that the summary has."""
-    if not case.has_shards:
+    if not context.has_shards:
         return over_steps(row, "rms, rank_rms_min, rank_rms_max, worst_rank, odd_ranks")
     where = f"{_same_tensor(row)} AND step = {row['step']}"
     return f"SELECT rank, call, {columns} FROM latest_shards WHERE {where} ORDER BY rank, call"

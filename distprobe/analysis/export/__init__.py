@@ -4,12 +4,14 @@ A format is a module with `write(run, folder) -> list[str]`. It fills an empty f
 notes for the user.
 """
 
-import importlib
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from distprobe.analysis.export import json_files
+from distprobe.analysis.msprobe import export as msprobe_export
 from distprobe.analysis.reader import Reader
 from distprobe.format.atomic import write_json
 from distprobe.format.digest import sha256_of
@@ -18,10 +20,18 @@ from distprobe.format.folder import RunFolder, export_receipt
 from distprobe.format.text import read_json
 from distprobe.format.version import check_version
 
-FORMATS = {
-    "json": "distprobe.analysis.export.json_files",
-    "msprobe": "distprobe.analysis.msprobe.export",
-    "tensorboard": "distprobe.analysis.export.events",
+
+def _write_events(run: Reader, folder: Path) -> list[str]:
+    # Imported here, since it needs the optional tensorboard package.
+    from distprobe.analysis.export.events import write
+
+    return write(run, folder)
+
+
+FORMATS: dict[str, Callable[[Reader, Path], list[str]]] = {
+    "json": json_files.write,
+    "msprobe": msprobe_export.write,
+    "tensorboard": _write_events,
 }
 _RECEIPT_VERSION = 1
 
@@ -94,13 +104,12 @@ def export_run(run: Reader, form: str, output: Path) -> Exported:
     if output.exists() and not output.is_dir():
         raise ConfigError(f"{output} is a file; --output takes a folder")
     check_outside_data(run.folder, output)
-    write = importlib.import_module(FORMATS[form]).write
     receipt = export_receipt(output, form)
     earlier, is_new = _earlier_files(receipt, run.folder.run_id), not output.exists()
     output.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=output) as scratch:
-            notes = write(run, Path(scratch))
+            notes = FORMATS[form](run, Path(scratch))
             files = _hashes(Path(scratch))
             _check_free(output, files, earlier)
             for name in files:
@@ -113,6 +122,6 @@ def export_run(run: Reader, form: str, output: Path) -> Exported:
         raise
     for name in earlier - set(files):
         (output / name).unlink()
-    record = {"format_version": _RECEIPT_VERSION, "run_id": run.folder.run_id, "files": files}
-    write_json(receipt, record)
+    listing = {"format_version": _RECEIPT_VERSION, "run_id": run.folder.run_id, "files": files}
+    write_json(receipt, listing)
     return Exported(list(files), notes)

@@ -57,7 +57,7 @@ def _own_file(name: str) -> str:
 
 
 def _settings(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """A config's leaves under dotted keys. A short mapping of plain values stays on one line."""
+    """A config's leaves under dotted keys. A short nested mapping stays on one line."""
     for key, item in value.items():
         if isinstance(item, dict) and item and (not prefix or len(json.dumps(item)) > 120):
             yield from _settings(item, f"{prefix}{key}.")

@@ -1,0 +1,114 @@
+"""`non_finite`: where the first NaN or Inf came from."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext, finding
+from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.wording import on_ranks, tensor
+from distprobe.format.wording import count, numbered
+
+_WEIGHTS = ("an update before this step made it", "it was loaded or initialised that way")
+_FORWARD = (
+    "this module, or one before it that is not captured, overflows, divides by zero, takes the log "
+    "or root of a negative number, or has a softmax row that is all masked",
+    "a bad sample in the batch, or a faulty device",
+)
+_BACKWARD = (
+    "an infinite derivative next to this tensor: sqrt, norm or log at 0, or the unused branch of "
+    "torch.where",
+    "a custom backward, or a faulty device",
+)
+_PIPED = ("the pipeline stage before this one made it, after its last captured module",)
+_CAUSES = {
+    "input": ("a corrupt sample", "preprocessing that divides by zero or overflows"),
+    "activation": _FORWARD,
+    "logged": (
+        "a mean over no elements, as when every label is ignored",
+        "the log of 0",
+        *_FORWARD,
+    ),
+    **dict.fromkeys(("param", "buffer", "saved_param"), _WEIGHTS),
+    **dict.fromkeys(
+        ("update", "optimizer_state"),
+        ("Adam's eps is 0, or rounds to 0 in float16", "the learning rate is not finite"),
+    ),
+}
+
+
+def _stuck_from(context: RuleContext, limits: Limits) -> int | None:
+    """The first of the overflows that end the run, if lowering the loss scale did not stop them."""
+    steps = context.run.sql(
+        "FROM captured_steps WHERE has_gradients AND loss_scale IS NOT NULL ORDER BY step DESC"
+    ).to_pylist()
+    streak = list(takewhile(lambda step: not step["sound"], steps))
+    if len(streak) < 2:
+        return None
+    worked = steps[len(streak)]["loss_scale"] if len(streak) < len(steps) else 0
+    lowest = streak[0]["loss_scale"]
+    stuck = lowest <= 1 or lowest * limits["scale_drop"] <= worked
+    return streak[-1]["step"] if stuck else None
+
+
+def _evidence(context: RuleContext, first: Row, later: list[Row]) -> Iterator[str]:
+    counts = [
+        f"{first[key]:,} {word}" for key, word in (("n_nan", "NaN"), ("n_inf", "Inf")) if first[key]
+    ]
+    call = f", in call {first['call']} of the step" if first["call"] else ""
+    yield f"{' and '.join(counts)} among {count(first['numel'], 'value')}{call}"
+    (earlier,) = context.rows("numerics/last_finite", first, has_shards=context.has_shards)
+    if before := earlier["before"]:
+        yield f"just before it, {tensor(before)} was finite, with abs_max {before['abs_max']:.3g}"
+    previous = earlier["previous_step"]
+    if previous is not None and previous < first["step"] - 1:
+        yield f"it may have begun earlier: the last step captured before is {previous}"
+    if later and later[0]["rank"] is not None:
+        ranks = numbered("rank", (row["rank"] for row in later))
+        yield f"it reached {ranks} later, first in {tensor(later[0])}"
+    if first["phase"] == 4 and "local_grad" not in context.kinds:
+        yield "reduction and clipping spread it; the local_grads probe would show where it began"
+    if first["phase"] in (3, 4) and first["loss_scale"] is not None:
+        yield "this is no ordinary overflow: the loss scaler did not get rid of it"
+    if not first["serious"]:
+        yield "no gradient or loss of that step is affected"
+    elif first["n_tensors"] > 1:
+        others = count(first["n_tensors"] - 1, "more tensor")
+        yield f"{others} turned non-finite after it, up to step {first['last_step']}"
+
+
+def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    if not context.run.sql("SELECT 1 FROM rank_rows WHERE n_nan + n_inf > 0 LIMIT 1"):
+        return
+    rows = context.rows("numerics/non_finite", stuck=_stuck_from(context, limits))
+    if not rows:
+        return
+    first, key = rows[0], ("kind", "name", "slot", "first_rank", "call")
+    ranks = [row["rank"] for row in rows if all(row[k] == first[k] for k in key)]
+    later = [row for row in rows if any(row[k] != first[k] for k in key)]
+    piped = first["kind"] == "input" and first["first_rank"] > 0
+    table, rank = ("latest_shards", "rank") if context.has_shards else ("latest", "worst_rank")
+    own = f" AND rank = {first['rank']}" if context.has_shards else ""
+    yield finding(
+        first,
+        "error" if first["serious"] else "warning",
+        f"first {'NaN' if first['n_nan'] else 'Inf'} in {tensor(first)}{on_ranks(ranks)}",
+        *_evidence(context, first, later),
+        ranks=ranks,
+        causes=_PIPED if piped else _CAUSES.get(first["kind"], ()),
+        query=f"SELECT {rank}, seq, kind, name, n_nan, n_inf, abs_max FROM {table} WHERE step = "
+        f"{first['step']}{own} AND seq BETWEEN {max(0, first['seq'] - 5)} AND {first['seq'] + 5} "
+        "ORDER BY seq",
+    )
+
+
+NON_FINITE = Rule(
+    "non_finite",
+    _find,
+    needs=("grads|activations|local_grads|unclipped_grads|activation_grads|params|updates",),
+    causes=_BACKWARD,
+    explains=(
+        *("replica_drift", "unsynced_grads", "bad_reduction", "stale_grads", "wrong_result"),
+        *("no_gradient", "not_updated", "missing_rank", *SYMPTOMS),
+    ),
+    limits={"scale_drop": 32},
+)

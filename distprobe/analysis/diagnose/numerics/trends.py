@@ -1,0 +1,143 @@
+"""`spike` and `growth`: a tensor against its own history."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from distprobe.analysis.diagnose.context import Limits, Row, Rule, RuleContext, finding
+from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.wording import likewise, on_ranks, over_steps, tensor
+from distprobe.format.wording import count, numbered
+
+# Spikes within so many captured steps of each other are one event.
+_AFTERSHOCKS = 3
+_LEAST_POINTS = 6
+
+
+def _events(rows: list[Row]) -> list[list[Row]]:
+    events: list[list[Row]] = []
+    for row in rows:
+        if not events or row["n_before"] - events[-1][-1]["n_before"] > _AFTERSHOCKS:
+            events.append([])
+        events[-1].append(row)
+    return events
+
+
+def _spike(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    events = _events(context.rows("numerics/spike", limits))
+    if not events:
+        return
+    # A long run has many small spikes, which must not hide a large one.
+    sizes = [min(max(row["top_jump"] for row in event), 10) for event in events]
+    first = next(e[0] for e, size in zip(events, sizes, strict=True) if size >= max(sizes) / 2)
+    bar = (first["level"] + first["high"]) / 2
+    own = first["is_local"] or first["kind"] == "activation"
+    ranks = (
+        [row["rank"] for row in context.rows("numerics/spike_ranks", first, bar=bar)] if own else []
+    )
+    sign, measure = (-1, "rms") if first["measure"] == "fall" else (1, first["measure"])
+    now, usual, extreme = (math.exp(sign * first[key]) for key in ("level", "usual", "high"))
+    now = 0 if now < 1e-299 else now
+    others = [event[0]["step"] for event in events if event[0] is not first]
+    yield finding(
+        first,
+        "warning",
+        f"{tensor(first)} {'jumps' if sign > 0 else 'falls'} to {now / usual:.3g} times its usual "
+        f"size{on_ranks(ranks)}",
+        f"its {measure} is {now:.3g}; in the {count(first['n'], 'captured step')} before, it was "
+        f"about {usual:.3g} and never {'above' if sign > 0 else 'below'} {extreme:.3g}",
+        f"it is the first of {first['n_tensors']:,} to spike in this step"
+        * (first["n_tensors"] > 1),
+        "" if own else "the local_grads or activations probe would name the rank",
+        f"there are more spikes at {numbered('step', others)}" if others else "",
+        ranks=ranks,
+        query=over_steps(first, "rms, abs_max, rank_rms_min, rank_rms_max, worst_rank"),
+    )
+
+
+def _climb(row: Row, limits: Limits) -> Row | None:
+    """The rise in which the tensor's history ends, if it ends in one."""
+    levels = np.array(row["levels"])
+    # A run that has diverged may collapse in its last steps.
+    end = int(levels.argmax())
+    rise = levels[end] - levels[: end + 1].min()
+    if end < 0.75 * (len(levels) - 1) or rise <= math.log(limits["factor"]):
+        return None
+    start = int(np.flatnonzero(levels[: end + 1] <= levels[end] - 0.92 * rise)[-1])
+    return row | {
+        "step": row["steps"][start],
+        "attempt": row["attempts"][start],
+        "last_step": row["steps"][end],
+        "levels": levels[start : end + 1].clip(-700, 700),
+        "rise": rise,
+    }
+
+
+def _is_unbounded(climb: Row, limits: Limits) -> bool:
+    """What starts near zero grows by a large factor too, but ever more slowly, to about 1."""
+    levels, size = climb["levels"], math.exp(climb["levels"][-1])
+    # One jump is a spike, even if the tensor stays up.
+    if len(levels) < _LEAST_POINTS or np.diff(levels).max() >= (levels[-1] - levels[0]) / 2:
+        return False
+    ends = np.interp(np.linspace(0, len(levels) - 1, 5), range(len(levels)), levels)
+    # Each quarter's share of the rise, which is a quarter if it is exponential.
+    shares = np.diff(ends) / (levels[-1] - levels[0])
+    large = size > limits["size"] ** 2 and shares.min() > 0.02
+    keeps_pace = size > limits["size"] and shares.min() > 0.05 and shares[-1] > 0.15
+    long = len(levels) >= 16 or climb["rise"] > math.log(3 * limits["factor"])
+    exponential = long and shares.min() > 0.17 and climb["kind"] != "grad"
+    return bool(large or keeps_pace or exponential)
+
+
+def _growth(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    climbs = [
+        climb for row in context.rows("numerics/growth", limits) if (climb := _climb(row, limits))
+    ]
+    unbounded = [climb for climb in climbs if _is_unbounded(climb, limits)]
+    if not unbounded:
+        return
+    # It begins in the first tensor that went about as far, whatever the shape of its rise.
+    clear = unbounded[0]
+    first = next(
+        climb
+        for climb in climbs
+        if climb["kind"] == clear["kind"] and climb["rise"] >= 0.75 * clear["rise"]
+        if climb["levels"][-1] >= clear["levels"][-1] - 0.5
+    )
+    low, high = np.exp(first["levels"][[0, -1]]).tolist()
+    yield finding(
+        first,
+        "warning",
+        f"{tensor(first)} grows {high / low:.3g}-fold by step {first['last_step']}, and does not "
+        "level off",
+        f"its rms goes from {low:.3g} to {high:.3g}",
+        likewise([first, *unbounded]),
+        query=over_steps(first, "rms, abs_max"),
+    )
+
+
+SPIKE = Rule(
+    "spike",
+    _spike,
+    needs=("activations|grads|local_grads|unclipped_grads|activation_grads|inputs",),
+    causes=(
+        "a bad batch, if it begins in an input or the loss",
+        "a faulty device, if it begins inside the model on one rank",
+        "a learning rate that is too high, if it is on every rank",
+    ),
+    explains=("vanishing", "no_gradient", "not_updated", "growth"),
+    limits={"factor": 3, "lone_factor": 30},
+)
+GROWTH = Rule(
+    "growth",
+    _growth,
+    needs=("activations|params|grads",),
+    causes=(
+        "a learning rate that is too high, or no weight decay",
+        "nothing bounds it: logits with no z-loss or QK norm, a residual stream with no norm",
+        "zero_grad is not called, if it is a gradient",
+    ),
+    explains=("spike", "vanishing", "outlier_rank", "no_gradient"),
+    limits={"factor": 10, "size": 3},
+)

@@ -1,0 +1,122 @@
+"""`missing_rank`: the rank that died or hung, as against those that then waited for it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from distprobe.analysis.coverage import Coverage
+from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, finding
+from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.ranks.progress import LastSeen, laggards, last_seen, places
+from distprobe.format.wording import numbered
+
+_KILLED = "it was killed: out of memory, a lost node, a crash in native code; see its log and dmesg"
+_STUCK = (
+    "it is stuck in its data loader, in I/O or on a faulty device",
+    "it took another branch than the rest, and so skipped a collective",
+)
+# What can become of a rank, and why.
+_FATES = {
+    "died": (_KILLED, "it left through os._exit, and so never closed its probe"),
+    "hung": _STUCK,
+    "hung or died": (*_STUCK, _KILLED),
+    "is keeping the others waiting": ("it is evaluating or saving", *_STUCK),
+    "failed": ("an exception or Ctrl-C; see the job's log",),
+    "was terminated": ("its node was drained or preempted, or the job reached its time limit",),
+    "ended before the others": ("it had fewer batches than they",),
+    "left no record and no rows": (
+        "it died before it attached, or it never attaches; if that is meant, set ranks",
+        "its files are on another node; give that folder to `distprobe merge`",
+    ),
+    "wrote rows that are not in the run": ("its shards were deleted, or are on another node",),
+}
+# However fast the steps are, a shorter pause is no stall: once the job has ended, and until then.
+_LEAST_STALL, _LEAST_LIVE_STALL = 2.0, 5.0
+
+
+def _stalled(ranks: Sequence[LastSeen], limits: Limits, least: float) -> bool:
+    """Whether these ranks all lived on for long after the last row that any of them made."""
+    waiting = [each.heard for each in ranks if each.state != "finished"]
+    # In a step that is not captured, silence means nothing.
+    captured = all(each.rank.last_step == each.rank.last_row_step for each in ranks)
+    if not (waiting and captured and any(each.last for each in ranks)):
+        return False
+    pace = median([each.last["pace"] for each in ranks if each.last.get("pace")] or [least])
+    idle = min(waiting) - max(each.last.get("time", 0) for each in ranks)
+    return idle > max(least, limits["stall"] * pace)
+
+
+def _blame(ranks: Sequence[LastSeen], limits: Limits) -> tuple[Sequence[LastSeen], str, bool]:
+    """The ranks to blame, their fate, and whether that is certain."""
+    state = defaultdict(list)
+    for each in ranks:
+        state[each.state].append(each)
+    failed, live = state["failed"], state["running"]
+    broken = bool(failed or state["dead"] or state["terminated"])
+    if state["missing"] and not live and len(state["missing"]) < len(ranks):
+        return state["missing"], "left no record and no rows", broken
+    behind = laggards(ranks)
+    behind = behind if len(behind) < len(ranks) else []
+    if behind and all(each.state == "finished" for each in behind):
+        # DDP's join lets ranks end early, so only what became of the others makes it a fault.
+        if failed or (broken and _stalled(ranks, limits, _LEAST_STALL)):
+            return behind, "ended before the others", True
+    elif behind and _stalled(ranks, limits, _LEAST_STALL if broken else _LEAST_LIVE_STALL):
+        return behind, "hung" if broken else "is keeping the others waiting", broken
+    if state["dead"]:
+        return state["dead"], "died", True
+    if failed:
+        timed_out = _stalled(failed, limits, _LEAST_STALL)
+        if live and (timed_out or len(live) < len(ranks) / 2):
+            return live, "hung or died", True
+        # The first rank to end breaks the others' collectives, and so they fail after it.
+        first_failure = min(each.heard for each in failed)
+        if earlier := [each for each in state["terminated"] if each.heard < first_failure]:
+            return earlier, "was terminated", 2 * len(earlier) <= len(ranks)
+        return laggards(failed), "failed", True
+    lost = [each for each in ranks if each.rank.rows_lost and not each.rank.rows]
+    return lost, "wrote rows that are not in the run", True
+
+
+def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterator[Finding]:
+    selected = [rank for rank in attempt.ranks if rank.selected]
+    if all(rank.status == "finished" and (rank.rows or not rank.rows_lost) for rank in selected):
+        return
+    ranks = last_seen(context, attempt, limits["silence"])
+    blamed, fate, certain = _blame(ranks, limits)
+    restarted = attempt is not context.coverage[-1]
+    # A job that was ended as a whole and then went on has had no more than a requeue.
+    if not blamed or (restarted and len(blamed) == len(ranks)):
+        return
+    first, numbers = blamed[0], [each.rank.rank for each in blamed]
+    steps = [first.rank.last_step]
+    lossy = first.state in ("dead", "running") and fate.endswith("died")
+    if lossy:
+        # A killed rank loses its last seconds of rows. The ranks that waited for it do not.
+        steps += [each.rank.last_step for each in ranks if each.state in ("failed", "terminated")]
+    step = max((step for step in steps if step is not None), default=None)
+    hosts = {each.rank.record.host for each in blamed if each.rank.record}
+    yield finding(
+        first.last | {"step": step, "attempt": attempt.attempt},
+        "error" if certain and not restarted else "warning",
+        f"{numbered('rank', numbers)} {fate}"
+        + ("" if first.rank.last_step is None else f"; last seen at {first.place}"),
+        *places(ranks),
+        f"the host is {min(hosts)}" if len(hosts) == 1 else "",
+        "a killed rank loses up to a minute of rows, so it may have got further" if lossy else "",
+        f"the job went on as attempt {attempt.attempt + 1}" if restarted else "",
+        ranks=numbers,
+        causes=_FATES[fate],
+        query="SELECT rank, max(step) AS step, arg_max([kind, name], (step, seq)) AS tensor "
+        f"FROM shards WHERE attempt = {attempt.attempt} GROUP BY rank ORDER BY step, max(time)",
+    )
+
+
+def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    for attempt in reversed(context.coverage):
+        yield from _attempt(context, attempt, limits)
+
+
+MISSING_RANK = Rule(
+    "missing_rank", _find, needs=(), causes=(), limits={"silence": 300, "stall": 10}
+)

@@ -1,0 +1,1 @@
+"""Rules about checkpoints, and about the attempts that resume from them."""

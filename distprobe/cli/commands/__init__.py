@@ -1,0 +1,1 @@
+"""The subcommands of `distprobe`, each with `add_arguments(parser)` and `run(args) -> int`."""

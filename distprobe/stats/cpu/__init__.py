@@ -1,0 +1,1 @@
+"""The Numba kernel, for strided tensors in host memory. `run` is the way in."""

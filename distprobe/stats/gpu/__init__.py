@@ -1,0 +1,1 @@
+"""The Triton kernel, for strided CUDA tensors. `run` is the way in."""
