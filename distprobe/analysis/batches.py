@@ -82,7 +82,7 @@ def _summarise(work: Work, batch: Batch, among: int = 1) -> pa.Table:
 
 
 def _side_by_side(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:
-    """DuckDB has one thread's work in a batch of a few ranks, so several of them run at once."""
+    """Summarise several batches at once, since DuckDB uses one thread on a batch of few ranks."""
     n_ranks = max((len(each.ranks) for each in work.coverage), default=1)
     among = max(1, min(n_threads(), len(batches), _RANKS_AT_ONCE // max(n_ranks, 1)))
     if among == 1:
@@ -98,7 +98,10 @@ def _side_by_side(work: Work, batches: list[Batch]) -> Iterator[pa.Table]:
 
 
 def _part(work: Work, batch: Batch) -> Path:
-    """Named by all that decides its rows, so ranks that saw different files share nothing."""
+    """The file for a batch's summary, named by a hash of all its inputs.
+
+    Ranks that saw different shards therefore never take each other's results.
+    """
     files = [(file.path, file.size, file.mtime_ns) for file in work.files if file.holds(*batch)]
     inputs = repr((REVISION, batch, files, _select_missing(work, batch)))
     return work.folder.root / _PARTS / hashlib.sha256(inputs.encode()).hexdigest()

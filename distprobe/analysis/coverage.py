@@ -1,4 +1,4 @@
-"""How far each rank got, and which of its rows are missing: its record against its shards."""
+"""How far each rank got and which of its rows may be missing, from its record and its shards."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class RankCoverage:
 
     rank: int
     record: RankRecord | None
-    # Whether some probe selects it. If none does, no row is expected from it.
+    # Whether some probe selects it. If none does, no row is expected of it.
     selected: bool
     rows: int
     # The last step that it has a row of.
@@ -35,7 +35,7 @@ class RankCoverage:
     @property
     def status(self) -> str:
         """`finished`, `failed`, `terminated`, `running` (or killed, or hung), `missing` (no trace
-        of it) or `unselected` (no trace, and none owed)."""
+        of it) or `unselected` (no trace, and none expected)."""
         if self.record:
             return self.record.status
         return "running" if self.rows else "missing" if self.selected else "unselected"
@@ -52,7 +52,10 @@ class RankCoverage:
 
     @property
     def missing_from(self) -> int:
-        """Before this step, a row that the rank lacks is one that it never made."""
+        """The first step at which rows of this rank may be lost, or not yet written.
+
+        At any earlier step, a row that is absent is one that the rank never captured.
+        """
         if not self.selected:
             return LAST_STEP
         if self.rows_lost or self.rows_dropped:
@@ -99,7 +102,10 @@ class Coverage:
 
 
 class MissingRange(NamedTuple):
-    """Steps, ends included, in which a rank may lack rows of any kind but `other_kinds`."""
+    """Steps, both ends included, in which a rank's rows may be lost or not yet written.
+
+    `other_kinds` are the kinds of row that this rank does not capture, which cannot be missing.
+    """
 
     rank: int
     first_step: int
@@ -127,7 +133,7 @@ def _plans(record: RankRecord) -> Iterator[tuple[int, int, list[dict[str, Any]]]
 
 
 def missing_ranges(coverage: Coverage) -> Iterator[MissingRange]:
-    """Where a missing row means that something was lost, or is still to come."""
+    """For each rank, the steps in which an absent row makes the summary incomplete."""
     planned = {
         (probe["kind"], probe.get("ranks", "all"))
         for record in coverage.records

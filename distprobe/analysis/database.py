@@ -40,9 +40,9 @@ def n_threads() -> int:
 
 
 def connect(among: int = 1) -> Connection:
-    """An in-memory database that spills outside the run and never fetches an extension.
+    """An in-memory database that spills outside the run and never downloads an extension.
 
-    `among` of them, open at once, share the memory and the threads.
+    `among` is how many connections will be open at once and share the memory and the threads.
     """
     connection = duckdb.connect(
         config={
@@ -94,9 +94,9 @@ def _glob(path: Path) -> str:
 
 
 class HeldFile:
-    """A file that stays as it is under `path`, while this lives, even if a merge replaces it.
+    """Keeps a file open, so that `path` reads the same bytes even after a merge replaces it.
 
-    DuckDB opens a file anew for each query, and within one for its footer and for its rows.
+    DuckDB opens a file again for each query, and even between its footer and its rows.
     """
 
     def __init__(self, handle: BinaryIO, name: Path) -> None:
@@ -109,7 +109,10 @@ class HeldFile:
 def select_files(
     paths: Iterable[Path], columns: Sequence[str], schema: pa.Schema, extra: str = ""
 ) -> str:
-    """A query for files that all hold `columns`: `schema`'s, null if absent, then newer ones."""
+    """A query over Parquet files that all have `columns`.
+
+    It selects `schema`'s columns, as nulls where the files lack them, and then any others.
+    """
     selected = [
         f"{identifier(field.name) if field.name in columns else 'NULL'}::{_type(field.type)}"
         f" AS {identifier(field.name)}"

@@ -96,7 +96,7 @@ def _earlier_rows(earlier: _Earlier | None, path: Path) -> Iterator[pa.Table]:
 
 
 def _interleaved(old: Iterable[pa.Table], new: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Each step's new rows, or else its old ones: a step outlives its shards."""
+    """Each step's new rows, or its old ones if there are none, as when its shards were deleted."""
     kept = (pair for table in old for pair in _steps(_conformed(table)))
     fresh = (pair for table in new for pair in _steps(_conformed(table)))
     replaced = None
@@ -130,7 +130,7 @@ def _write(path: Path, run_id: str, tables: Iterable[pa.Table]) -> None:
 
 
 def _read_through(folder: RunFolder, file: ShardFile) -> ShardFile:
-    """Read every value: damage inside a file does not show in its footer."""
+    """Read every value of the file, since damage inside it does not show in its footer."""
     sound = replace(file, problem="")
     rows = select_shards(folder, [sound])
     try:

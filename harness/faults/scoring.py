@@ -56,6 +56,8 @@ def capture(names, root, **attach):
 def misses(job, diagnosis):
     """What is wrong with `diagnosis`, as a list that is empty if nothing is."""
     expected, findings = job.expected, diagnosis.findings
+    if diagnosis.failed:
+        return [f"{each.rule} failed: {each.error}" for each in diagnosis.failed]
     if expected is None:
         return [f"false error {each.rule}" for each in findings if each.severity == "error"]
     if not findings:

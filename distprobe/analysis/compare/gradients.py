@@ -37,7 +37,7 @@ def _by_name(by_rank: ByRank) -> dict[str, dict[int, Gradient]]:
 
 
 def _distinct(held: dict[int, Gradient]) -> list[Gradient]:
-    """Replicas count once."""
+    """The ranks' gradients, with identical replicas counted once."""
     copies: dict[str, Gradient] = {}
     for g in held.values():
         copies.setdefault(repr((g.shape, g.max, g.min, g.norm, g.md5)), g)
@@ -45,7 +45,7 @@ def _distinct(held: dict[int, Gradient]) -> list[Gradient]:
 
 
 def _couples(a: dict[int, Gradient], b: dict[int, Gradient]) -> Couples:
-    """Like with like: by rank if both runs have the same ranks, and else in their order."""
+    """Pair two runs' gradients: by rank if both have the same ranks, and otherwise in order."""
     ours, theirs = _distinct(a), _distinct(b)
     if a.keys() == b.keys() and len(ours) + len(theirs) > 2:
         return [(a[rank], b[rank]) for rank in a]
@@ -59,7 +59,7 @@ def _couples(a: dict[int, Gradient], b: dict[int, Gradient]) -> Couples:
 def _coupled(
     a: Side, b: Side, pairs: list[Pair], steps: list[int], hashed: bool
 ) -> Iterator[tuple[int, dict[str, tuple[str, Couples]]]]:
-    """For each step and name in A, in the model's order: its name in B, and its couples."""
+    """For each step and each name in A, in model order: its name in B and its paired gradients."""
     renamed = {pair.a.name: pair.b.name for pair in pairs if pair.a.kind == "grad"}
     both = zip(_read(a, steps, hashed), _read(b, steps, hashed), strict=True)
     for (step, ours), (_, theirs) in both:

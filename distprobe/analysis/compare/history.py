@@ -16,7 +16,7 @@ def _floats(values: np.ndarray) -> pa.Array:
 
 
 class History:
-    """Holds about 80 bytes for each tensor and step."""
+    """Collects each step's verdicts, in about 80 bytes for each tensor and step."""
 
     def __init__(self, pairs: list[Pair]) -> None:
         self._text = {

@@ -86,7 +86,7 @@ class Judge:
         return Judged(status, shown, first, gradual, _first(unequal), side_values, late)
 
     def _sort_out(self, rows: Rows) -> np.ndarray:
-        """CLOSE for the rows that can be held against each other."""
+        """Each row's first status: CLOSE if it can be compared, and otherwise why it cannot."""
         # An expert's share of the tokens moves with rounding, and tensor parallelism cuts an
         # activation in more than one way. So another shape need not be a difference.
         same_cut = rows.is_activation & rows.whole_per_rank & (not self._drift.rounded)
@@ -104,7 +104,10 @@ class Judge:
     def _amplified(
         self, rows: Rows, distance: np.ndarray, tolerance: np.ndarray, live: np.ndarray, stride: int
     ) -> np.ndarray:
-        """Vectors of which a part may be amplified noise, as a third of a fused QKV bias is."""
+        """The 1-D tensors of which a part may be rounding noise that Adam has amplified.
+
+        The key's third of a fused QKV bias is such a part.
+        """
         moved = (rows.is_result | rows.is_weight) & self._drift.reached(rows, live)
         alone = self._noise.medians(rows, distance, live) <= tolerance
         # Adam moves no element by much more than the learning rate in a step.
@@ -113,7 +116,7 @@ class Judge:
         return moved & (rows.n_dims < 2) & alone & ~too_far & ~rows.other_rate
 
     def _doubted(self, rows: Rows, live: np.ndarray, over: np.ndarray) -> np.ndarray:
-        """Logged scalars, which may be timings or one micro-batch's loss, that decide nothing.
+        """The logged scalars that must not decide the verdict, as they may be timings.
 
         One does decide in a step without gradients, if the runs have agreed on it until then.
         """
@@ -122,7 +125,7 @@ class Judge:
         return scalars & ((trust < 1) | (live & rows.is_gradient).any())
 
     def _unlike(self, rows: Rows) -> np.ndarray:
-        """Differences that no tolerance covers."""
+        """The differences that no tolerance excuses, such as another shape or a NaN on one side."""
         non_finite = (rows.nan_a != rows.nan_b) | (rows.inf_a != rows.inf_b)
         data = rows.is_input & rows.whole_numbers & ~rows.equal & (self._fixed is None)
         return rows.resized | non_finite | data | rows.odd_replicas

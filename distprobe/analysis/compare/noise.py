@@ -1,4 +1,4 @@
-"""Tensors that are zero in theory, such as the gradient of an attention key's bias."""
+"""Recognises tensors that are only rounding noise, such as an attention key bias's gradient."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def _codes(keys: list) -> np.ndarray:
 
 
 class Noise:
-    """Knows how large the terms are that each tensor was summed from, and which ones cancel."""
+    """Estimates the size of the terms that each tensor was summed from, which sets its error."""
 
     def __init__(self, pairs: list[Pair]) -> None:
         tensors = [pair.a for pair in pairs]
@@ -47,7 +47,7 @@ class Noise:
         return np.where(related, np.maximum(sibling, median), 0)
 
     def weigh(self, rows: Rows, counted: np.ndarray, rounding: float) -> np.ndarray:
-        """For each row of the next step, its size as a share of the size that sets its error."""
+        """Each row's rms as a share of the size of its terms, which is small if they cancel."""
         floor, usual = self._floor(rows, counted), self._usual_rms[rows.id]
         seen = counted & rows.is_gradient & (rows.rms > 0)
         self._cancels[self._name[rows.id[seen]]] = (rows.rms < rounding * floor)[seen]

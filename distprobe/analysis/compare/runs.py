@@ -75,7 +75,7 @@ def _unmatched(tensors: Mapping[Tensor, str]) -> tuple[str, ...]:
 
 
 def _opposed(shares: pa.Table, pairs: list[Pair]) -> dict[int, dict[int, float]]:
-    """By step and pair, the distance of two normal vectors with that many opposite signs."""
+    """By step and pair, the distance that the share of opposite signs implies for normal values."""
     ids = {pair.label: index for index, pair in enumerate(pairs) if pair.a.kind == "grad"}
     found: dict[int, dict[int, float]] = {}
     for row in shares.filter(pc.field("similarity") < 1 - _TELLING_SHARE).to_pylist():
@@ -86,7 +86,10 @@ def _opposed(shares: pa.Table, pairs: list[Pair]) -> dict[int, dict[int, float]]
 
 
 def _with_directions(rows: Rows, opposed: dict[int, float]) -> Rows:
-    """Without sketches, only directions show a matrix whose values have changed places."""
+    """The rows, with distances raised to what the signs imply.
+
+    Without sketches, only the signs can show a matrix whose values have changed places.
+    """
     distance = np.array([opposed.get(index, 0.0) for index in rows.id.tolist()])
     telling = rows.bounded & (rows.n_dims >= 2) & (distance > rows.distance)
     changed = {"distance": np.where(telling, distance, rows.distance)}

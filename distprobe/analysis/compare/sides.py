@@ -75,6 +75,6 @@ def read_side(source: Reader | Dump, attempt: int | None, steps: Ranges) -> Side
 
 
 def without_stages(side: Side) -> Side:
-    """msprobe knows nothing of pipeline stages."""
+    """The same side with its pipeline stages dropped, since msprobe's files have none."""
     tensors = dict.fromkeys(tensor._replace(first_rank=0) for tensor in side.tensors)
     return replace(side, tensors=list(tensors))

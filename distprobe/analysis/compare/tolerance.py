@@ -10,10 +10,11 @@ from distprobe.analysis.compare.measure import Rows
 FLOAT32_ROUNDOFF = 2.0**-24
 # Rounding in one step may be this many times the drift of the steps before it.
 GROWTH = 10.0
-# An input that rounds to the other side of a ReLU, or of the sign that Adam takes, changes one
-# element entirely. A drift of d does that to a share d of them, which is a distance of sqrt(d).
-# These are multiples of that: for every tensor once the weights have moved, and for those that a
-# kink can reach, before and after. One unlucky element of a small tensor weighs much.
+# A "kink" is a point at which a tiny change flips an element entirely: zero for a ReLU, or for the
+# sign that Adam takes. A drift of d flips a share d of the elements, a distance of sqrt(d).
+# These are multiples of sqrt(d). MOVED is for any tensor once the weights differ. The other two are
+# for tensors that a kink can reach, before and after the weights differ. They are large because one
+# flipped element weighs much in a small tensor.
 MOVED, KINK_AT_FIRST, KINK = 1.0, 4.0, 60.0
 # A kink reaches the next forward only through one update.
 KINK_IN_FORWARD = 8.0
@@ -26,14 +27,17 @@ class Limits(NamedTuple):
 
     forward: float
     backward: float
-    # For the first activation that is not exact, and for it if its like in another block was.
+    # For the first activation that is not exact, and for it if an earlier block's was exact.
     one_module: float
     after_twin: float
     ceiling: float
 
 
 def _limits(roundoff: float) -> Limits:
-    """float32 rounds every term of a long sum. The narrow types round once, but coarsely."""
+    """The limits for a dtype with this unit roundoff.
+
+    float32 rounds every term of a long sum. The 16-bit dtypes round once, but coarsely.
+    """
     if roundoff <= FLOAT32_ROUNDOFF:
         return Limits(2e-5, 5e-5, 5e-6, 5e-7, 0.25)
     forward = min(8 * roundoff, 0.25)
@@ -49,9 +53,10 @@ def _witnesses(rows: Rows, live: np.ndarray) -> np.ndarray:
 
 
 def _is_calm(rows: Rows, witnesses: np.ndarray, within: np.ndarray) -> bool:
-    """Whether the model's last layer agrees closely.
+    """True if the model's last layer agrees closely.
 
-    A kink spares the layers after it. A change in forward, or in the optimizer, spares none.
+    An input that rounds to the other side of a ReLU leaves the gradients of later layers alone. A
+    real change in forward, or in the optimizer, reaches them too.
     """
     matrices = witnesses & (rows.n_dims >= 2)
     chosen = np.flatnonzero(matrices if matrices.any() else witnesses)
@@ -81,9 +86,9 @@ class Drift:
         return _limits(self.roundoff)
 
     def begin(self, rows: Rows, counted: np.ndarray, skipped: bool) -> int:
-        """Go on to the step of `rows`, and return how many steps on from the last captured it is.
+        """Move on to the step of `rows`, and return its distance from the last captured step.
 
-        In a `skipped` step the probes were idle: it has only what the job logged or saved.
+        In a `skipped` step the probes were idle, so it has only what the job logged or saved.
         """
         step = int(rows.step[0])
         self.roundoff = rows.roundoff.max(initial=self.roundoff, where=counted)
@@ -99,7 +104,7 @@ class Drift:
         return stride
 
     def reached(self, rows: Rows, live: np.ndarray) -> np.ndarray:
-        """For each row, whether rounding may have reached what it was computed from."""
+        """For each row, whether anything that it was computed from may differ by rounding."""
         inexact = live & ~(rows.equal | rows.is_logged | rows.is_result)
         unseen = not rows.same_split.all() or not (live & rows.is_gradient).any()
         return self.rounded | ~rows.is_weight & ((np.cumsum(inexact) > inexact) | unseen)
@@ -155,7 +160,7 @@ class Drift:
     def remember(
         self, rows: Rows, distance: np.ndarray, live: np.ndarray, counted: np.ndarray, skipped: bool
     ) -> None:
-        """Take a step in which the runs agree as the measure of their rounding."""
+        """Keep the distances of a step that agreed, as the drift that later steps build on."""
         self._same_rates &= not rows.other_rate.any()
         if not self._same_rates:
             return

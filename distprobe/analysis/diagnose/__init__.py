@@ -10,13 +10,14 @@ from distprobe.analysis.diagnose.context import SYMPTOMS, Rule, RuleContext
 from distprobe.analysis.diagnose.findings import Diagnosis, Finding, Skipped
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.reader import Reader
-from distprobe.format.errors import ConfigError, suggest
+from distprobe.format.errors import ConfigError, DistprobeError, suggest
 from distprobe.format.wording import count, numbered
 
 __all__ = ["THRESHOLDS", "Diagnosis", "Finding", "Skipped", "check_thresholds", "diagnose"]
 
 THRESHOLDS = {f"{rule.name}.{key}": value for rule in RULES for key, value in rule.limits.items()}
 _BY_NAME = {rule.name: rule for rule in RULES}
+# The steps within which a later warning is taken for the consequence of an earlier one.
 _SOON = 10
 
 
@@ -43,13 +44,14 @@ def _explains(root: Finding, other: Finding) -> bool:
     later = (other.step or 0) - (root.step or 0)
     if root.severity == "error":
         return later >= 0
-    # A suspicion hides no error, nor what comes long after it, unless it is of a lasting state.
+    # A warning explains only other warnings, and only those that follow soon, unless it is about
+    # a lasting state such as growth.
     lasting = root.rule in SYMPTOMS and root.rule != "spike"
     return other.severity == "warning" and later >= 0 and (lasting or later <= _SOON)
 
 
 def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Errors as they happened, then warnings, with what each one explains moved under it."""
+    """Sort findings root cause first, and nest each one under the finding that explains it."""
     line = {rule.name: number for number, rule in enumerate(RULES)}
     families: list[list[Finding]] = []
     for finding in sorted(findings, key=lambda f: (f.severity, f.step or 0, line[f.rule])):
@@ -84,22 +86,31 @@ def _notes(context: RuleContext) -> Iterator[str]:
         yield f"{count(len(unchecked), 'checkpoint')} unchecked until `distprobe merge` has run"
 
 
-def _apply(rule: Rule, context: RuleContext, thresholds: Mapping[str, float]) -> list[Finding]:
+def _apply(
+    rule: Rule, context: RuleContext, thresholds: Mapping[str, float]
+) -> tuple[list[Finding], Skipped | None]:
+    """The rule's findings, and why it could not run if it could not."""
     limits = {key: thresholds[f"{rule.name}.{key}"] for key in rule.limits}
-    return [
-        replace(finding, rule=rule.name, causes=finding.causes or rule.causes)
-        for finding in rule.find(context, limits)
-    ]
+    found = []
+    try:
+        for finding in rule.find(context, limits):
+            found.append(replace(finding, rule=rule.name, causes=finding.causes or rule.causes))
+        lacking = rule.needs(context) if callable(rule.needs) else context.lacks(rule.needs)
+    except Exception as error:
+        # DuckDB turns Ctrl-C during a query into a RuntimeError.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        kind = "" if isinstance(error, DistprobeError) else f"{type(error).__name__}: "
+        cause = kind + str(error).strip().partition("\n")[0]
+        return found, Skipped(rule.name, "its error to be fixed", cause)
+    return found, Skipped(rule.name, ", ".join(lacking)) if lacking and not found else None
 
 
 def diagnose(run: Reader, thresholds: Mapping[str, Any] | None = None) -> Diagnosis:
-    """What went wrong in `run`."""
+    """What went wrong in `run`. A rule that raises is listed as skipped, and the rest still run."""
     checked = check_thresholds(thresholds or {})
-    findings, skipped = [], []
     with closing(RuleContext(run)) as context:
-        for rule in RULES:
-            findings += (found := _apply(rule, context, checked))
-            lacking = rule.needs(context) if callable(rule.needs) else context.lacks(rule.needs)
-            if lacking and not found:
-                skipped.append(Skipped(rule.name, ", ".join(lacking)))
-    return Diagnosis(fold(findings), tuple(skipped), tuple(_notes(context)))
+        results = [_apply(rule, context, checked) for rule in RULES]
+    findings = fold(finding for found, _ in results for finding in found)
+    skipped = tuple(reason for _, reason in results if reason)
+    return Diagnosis(findings, skipped, tuple(_notes(context)))

@@ -1,4 +1,4 @@
-"""What a rule is, and the run as a rule sees it."""
+"""The `Rule` type, and the `RuleContext` through which a rule reads a run."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ Limits = Mapping[str, float]
 
 
 class RuleContext:
-    """A run for the length of one diagnosis. sql/views.sql says what queries can read."""
+    """What the rules read a run through. views.sql defines the tables that they can query."""
 
     def __init__(self, run: Reader) -> None:
         self.run = run
@@ -30,7 +30,7 @@ class RuleContext:
         self.has_float16 = bool(contents["has_float16"])
 
     def rows(self, name: str, *sources: Mapping[str, Any], **more: Any) -> list[Row]:
-        """The result of sql/`name`.sql. Each `$key` in it comes from `sources` or `more`."""
+        """Run `name`.sql, such as "numerics/spike", with each `$key` from `sources` or `more`."""
         query = read_sql(f"diagnose/{name}")
         known = {key: value for source in (*sources, more) for key, value in source.items()}
         params = {key: known[key] for key in re.findall(r"\$([a-z_]+)", query)}
@@ -41,7 +41,7 @@ class RuleContext:
         self.run.sql("DROP TABLE tensor_rows; DROP TABLE IF EXISTS gradient_sums")
 
     def lacks(self, needs: Iterable[str]) -> list[str]:
-        """Those of `Rule.needs` that the run does not meet."""
+        """The entries of `needs` that the run does not meet, written as in `Rule.needs`."""
         has = {probe for probe, type in PROBES.items() if type.kind in self.kinds}
         has |= {"shards"} if self.has_shards else set()
         has |= {"sketch=64"} if self.has_sketches else set()
@@ -81,7 +81,7 @@ def finding(
     ranks: Iterable[int | None] | None = None,
     causes: tuple[str, ...] = (),
 ) -> Finding:
-    """A finding about the tensor and step of `row`. The table fills in its rule."""
+    """A finding about the tensor and step of `row`. `diagnose` fills in the rule's name."""
     ranks = (row.get("ranks") or ()) if ranks is None else ranks
     return Finding(
         rule="",

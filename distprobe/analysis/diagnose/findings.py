@@ -43,10 +43,13 @@ class Finding:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A rule that the run lacks the rows for. `needs` is the probes to add, or what else to do."""
+    """A rule that could not run, because the run lacks its rows or because it raised an error."""
 
     rule: str
+    # The probes to add, or what else to do.
     needs: str
+    # What the rule raised, or empty if it only lacks rows.
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,14 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
 
     @property
+    def failed(self) -> tuple[Skipped, ...]:
+        """The skipped rules that raised an error, and so may have missed a fault."""
+        return tuple(each for each in self.skipped if each.error)
+
+    @property
     def ok(self) -> bool:
-        """Whether no finding is an error."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """True if no finding is an error and no rule failed."""
+        return not self.failed and all(finding.severity != "error" for finding in self.findings)
 
     def as_json(self) -> dict[str, Any]:
         """What `distprobe diagnose --json` prints."""
@@ -70,5 +78,9 @@ class Diagnosis:
                 {key: getattr(finding, key) for key in _JSON_KEYS} | {"ranks": list(finding.ranks)}
                 for finding in self.findings
             ],
-            "skipped": [{"rule": each.rule, "needs": each.needs} for each in self.skipped],
+            "skipped": [
+                {"rule": each.rule, "needs": each.needs}
+                | ({"error": each.error} if each.error else {})
+                for each in self.skipped
+            ],
         }

@@ -1,4 +1,4 @@
-"""The table of rules. Within a step, and among warnings, an earlier line is nearer the root."""
+"""The table of rules, with likelier root causes first. That order breaks ties between findings."""
 
 from distprobe.analysis.diagnose.context import Rule
 from distprobe.analysis.diagnose.numerics.non_finite import NON_FINITE

@@ -1,18 +1,27 @@
 -- What the rules' queries share. `rank_rows` is `rows_of_shards` or `rows_of_summary`.
 
--- The order in which a fault spreads through one step.
+-- The part of a training step that makes each kind of row.
+CREATE OR REPLACE TEMP MACRO is_weight(kind) AS kind IN ('param', 'buffer');
+CREATE OR REPLACE TEMP MACRO is_forward(kind) AS kind IN ('input', 'activation');
+CREATE OR REPLACE TEMP MACRO is_unreduced_grad(kind) AS kind IN ('activation_grad', 'local_grad');
+CREATE OR REPLACE TEMP MACRO is_reduced_grad(kind) AS kind IN ('unclipped_grad', 'grad');
+CREATE OR REPLACE TEMP MACRO is_grad(kind) AS is_unreduced_grad(kind) OR is_reduced_grad(kind);
+CREATE OR REPLACE TEMP MACRO is_optimizer_output(kind) AS kind IN ('update', 'optimizer_state');
+
+-- The order in which a fault spreads through one step, and null for any other kind. The numbers
+-- are only for sorting: to pick out a part of the step, use the macros above.
 CREATE OR REPLACE TEMP MACRO phase(kind) AS CASE
-    WHEN kind IN ('param', 'buffer') THEN 0
-    WHEN kind IN ('input', 'activation') THEN 1
+    WHEN is_weight(kind) THEN 0
+    WHEN is_forward(kind) THEN 1
     WHEN kind = 'logged' THEN 2
-    WHEN kind IN ('activation_grad', 'local_grad') THEN 3
-    WHEN kind IN ('unclipped_grad', 'grad') THEN 4
-    WHEN kind IN ('update', 'optimizer_state') THEN 5
+    WHEN is_unreduced_grad(kind) THEN 3
+    WHEN is_reduced_grad(kind) THEN 4
+    WHEN is_optimizer_output(kind) THEN 5
     WHEN kind = 'saved_param' THEN 6
 END;
 -- Sorts the rows of one step by cause and effect. Backward meets the pipeline's last stage first.
 CREATE OR REPLACE TEMP MACRO place(kind, first_rank, seq) AS
-    [phase(kind), if(phase(kind) IN (3, 4), -first_rank, first_rank), seq];
+    [phase(kind), if(is_grad(kind), -first_rank, first_rank), seq];
 CREATE OR REPLACE TEMP MACRO is_loss(kind, name) AS
     kind = 'logged' AND regexp_matches(name, '(?i)^(.*\.|train(ing)?[/_])?loss$');
 CREATE OR REPLACE TEMP MACRO is_float(dtype) AS dtype LIKE '%float%';
@@ -24,13 +33,14 @@ SELECT attempt, step, rank, kind, name, slot, call, seq, first_rank, dp_rank, la
     n_nan, n_inf, abs_max, rms, std, fingerprint, loss_scale
 FROM latest_shards;
 
--- Steps that continue each other share an era. One ends where a rerun stopped short of the
--- attempt before it. A step is `sound` if its gradients are finite, so no scaler skipped it.
+-- A step is `sound` if its gradients are finite, so no loss scaler skipped it. Steps that continue
+-- each other share an `era`. A new era begins where a rerun stopped short of an earlier attempt, so
+-- that the next step's rows come from that earlier attempt again.
 CREATE OR REPLACE TEMP TABLE captured_steps AS
 WITH steps AS (
     SELECT step, max(attempt) AS attempt, min(loss_scale) AS loss_scale,
-        count(*) FILTER (phase(kind) IN (3, 4) AND n_nan + n_inf > 0) = 0 AS sound,
-        bool_or(phase(kind) IN (3, 4)) AS has_gradients,
+        count(*) FILTER (is_grad(kind) AND n_nan + n_inf > 0) = 0 AS sound,
+        bool_or(is_grad(kind)) AS has_gradients,
         max(attempt) < lag(max(attempt)) OVER (ORDER BY step) AS breaks
     FROM latest GROUP BY step
 )

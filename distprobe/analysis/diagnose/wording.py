@@ -23,7 +23,7 @@ _KINDS = {
 
 
 def tensor(row: Row) -> str:
-    """`the output of layers.3 [logits]`."""
+    """The row's tensor in words, such as `the output of layers.3 [logits]`."""
     slot = f" [{row['slot']}]" if row.get("slot") else ""
     return _KINDS.get(row["kind"], f"the {row['kind']} of {{}}").format(row["name"] + slot)
 

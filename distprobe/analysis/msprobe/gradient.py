@@ -38,13 +38,13 @@ def summary_path(root: Path, rank: int, step: int) -> Path:
 
 
 def directions_path(root: Path, rank: int, step: int, param_name: str) -> Path:
-    """A parameter's name may hold a slash, and must stay the name of one file."""
+    """The .npy file of a gradient's signs. A slash in its name does not make a subfolder."""
     stem = re.sub(r"[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", param_name)
     return root / f"rank{rank}" / f"step{step}" / f"{stem}.npy"
 
 
 def as_cell(name: str) -> str:
-    """A spreadsheet would run a name such as `=cmd()` as a formula."""
+    """The name as a CSV cell, escaped so that a spreadsheet does not run it as a formula."""
     return f"'{name}" if re.match(r"'*[=+\-@\t\r]", name) else name
 
 

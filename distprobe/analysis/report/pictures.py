@@ -28,7 +28,7 @@ def _query(run: Reader, name: str, **params: Any) -> pa.Table:
 
 
 def share(budget: float, among: int, most: int) -> int:
-    """How many of `budget` each one gets."""
+    """An equal share of `budget` for each of `among`, from 2 up to `most`."""
     return max(2, min(most, int(budget) // max(among, 1)))
 
 

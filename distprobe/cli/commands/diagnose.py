@@ -63,11 +63,17 @@ def _print(diagnosis: Diagnosis, path: str) -> None:
         say()
     errors = sum(finding.severity == "error" for finding in diagnosis.findings)
     totals = f"{count(errors, 'error')}, {count(len(diagnosis.findings) - errors, 'warning')}"
-    say(totals if diagnosis.findings else "no findings", "bold")
+    if diagnosis.failed:
+        failures = count(len(diagnosis.failed), "rule")
+        say(f"incomplete: {failures} could not run; the others found {totals}", "bold red")
+    else:
+        say(totals if diagnosis.findings else "no findings", "bold")
+    _print_under("failed", (f"{each.rule}: {each.error}" for each in diagnosis.failed))
     _print_under("note", diagnosis.notes)
     rules = defaultdict(list)
     for skipped in diagnosis.skipped:
-        rules[skipped.needs].append(skipped.rule)
+        if not skipped.error:
+            rules[skipped.needs].append(skipped.rule)
     _print_under("skipped", (f"{', '.join(names)}: needs {k}" for k, names in rules.items()))
 
 
@@ -78,4 +84,6 @@ def run(args: argparse.Namespace) -> int:
         print_json(diagnosis.as_json())
     else:
         _print(diagnosis, args.run)
-    return 0 if diagnosis.ok else 1
+    if any(finding.severity == "error" for finding in diagnosis.findings):
+        return 1
+    return 2 if diagnosis.failed else 0

@@ -84,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
         ) from None
     found = f"not diagnosed: {problem}" if problem else count(len(diagnosis.findings), "finding")
     say(f"wrote {shell_path(path)} ({len(page) / 1e6:.1f} MB, {found})")
+    for failed in diagnosis.failed:
+        say(f"the rule {failed.rule} could not run: {failed.error}", "yellow")
     if against and against.problem:
         say(f"not compared: {against.problem}", "yellow")
     return 0

@@ -1,17 +1,23 @@
 """`distprobe diagnose` as it is typed."""
 
+import _thread
 import json
 import shlex
+import signal
+import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import distprobe
 from distprobe.analysis.diagnose import THRESHOLDS
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.cli import main
 from distprobe.format.folder import create_folder
 from tests.analysis.runs import row, write_run
+from tests.cli.test_report import words
 
 VALUES = np.linspace(-1, 1, 16)
 
@@ -74,6 +80,48 @@ def test_odd_names_and_paths_stay_text_in_the_printed_command(tmp_path, capsys):
 def test_a_run_with_no_rows_says_so(tmp_path, capsys):
     assert main(["diagnose", str(create_folder(tmp_path).root)]) == 0
     assert "the run has no rows yet" in capsys.readouterr().out
+
+
+def break_rule(monkeypatch, name, find):
+    rules = [replace(rule, find=find) if rule.name == name else rule for rule in RULES]
+    monkeypatch.setattr("distprobe.analysis.diagnose.RULES", rules)
+
+
+def test_a_rule_that_fails_is_named_and_the_later_rules_still_run(tmp_path, monkeypatch, capsys):
+    break_rule(monkeypatch, "wrong_result", lambda context, limits: limits["absent"])
+    assert main(["diagnose", outputs(tmp_path, np.nan), "--json"]) == 1
+    printed = json.loads(capsys.readouterr().out)
+    assert [finding["rule"] for finding in printed["findings"]] == ["non_finite"]
+    errors = {each["rule"]: each["error"] for each in printed["skipped"] if "error" in each}
+    assert errors == {"wrong_result": "KeyError: 'absent'"}
+
+
+def test_a_run_is_not_called_sound_if_a_rule_failed(tmp_path, monkeypatch, capsys):
+    break_rule(monkeypatch, "spike", lambda context, _: context.run.sql("SELECT error('no room')"))
+    run = outputs(tmp_path, 1)
+    assert main(["diagnose", run]) == 2
+    first, second, *_ = capsys.readouterr().out.splitlines()
+    assert first == "incomplete: 1 rule could not run; the others found 0 errors, 0 warnings"
+    assert second.split()[:2] == ["failed", "spike:"] and second.endswith("no room")
+    assert not distprobe.open_run(run).diagnose().ok
+    assert main(["report", run]) == 0
+    assert "the rule spike could not run" in capsys.readouterr().out
+    shown = words(Path(run, "report.html"), "findings")
+    assert "The rule spike could not run" in shown and "No findings" not in shown
+
+
+def test_ctrl_c_in_a_query_ends_the_diagnosis_and_is_no_failure_of_a_rule(tmp_path, monkeypatch):
+    def interrupted(context, limits):
+        threading.Timer(0.5, _thread.interrupt_main).start()
+        return context.run.sql("SELECT sum(hash(range)) FROM range(100_000_000_000)")
+
+    break_rule(monkeypatch, "wrong_result", interrupted)
+    # A shell starts its background jobs with SIGINT ignored.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(["diagnose", outputs(tmp_path, 1)]) == 130
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def test_the_manual_has_every_rule_and_every_threshold_with_its_default():

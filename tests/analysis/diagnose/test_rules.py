@@ -18,7 +18,9 @@ MASK = np.where(VALUES > 0, -np.inf, 0)
 
 def found(path, rows, **keys):
     write_run(path / "run", rows, **keys)
-    findings = distprobe.open_run(path / "run").diagnose().findings
+    diagnosis = distprobe.open_run(path / "run").diagnose()
+    assert diagnosis.failed == ()
+    findings = diagnosis.findings
     return [(each.rule, each.severity, each.step, each.ranks, each.name) for each in findings]
 
 

@@ -4,4 +4,6 @@ SELECT arg_max({kind: kind, name: name, slot: slot, abs_max: abs_max}, seq) AS b
 FROM rank_rows
 WHERE step = $step AND first_rank = $first_rank AND seq < $seq AND n_nan + n_inf = 0
     AND (rank = $rank::INTEGER OR NOT $has_shards) AND abs_max IS NOT NULL
-    AND phase(kind) = if($phase = 2, 1, $phase) AND phase(kind) > 0;
+    AND NOT is_weight(kind)
+    -- From the same part of the step. A logged value comes out of forward.
+    AND phase(kind) = phase(if($kind = 'logged', 'activation', $kind));

@@ -37,7 +37,7 @@ _CAUSES = {
 
 
 def _stuck_from(context: RuleContext, limits: Limits) -> int | None:
-    """The first of the overflows that end the run, if lowering the loss scale did not stop them."""
+    """The step from which every step overflowed, if lowering the loss scale did not help."""
     steps = context.run.sql(
         "FROM captured_steps WHERE has_gradients AND loss_scale IS NOT NULL ORDER BY step DESC"
     ).to_pylist()
@@ -65,9 +65,9 @@ def _evidence(context: RuleContext, first: Row, later: list[Row]) -> Iterator[st
     if later and later[0]["rank"] is not None:
         ranks = numbered("rank", (row["rank"] for row in later))
         yield f"it reached {ranks} later, first in {tensor(later[0])}"
-    if first["phase"] == 4 and "local_grad" not in context.kinds:
+    if first["is_reduced_grad"] and "local_grad" not in context.kinds:
         yield "reduction and clipping spread it; the local_grads probe would show where it began"
-    if first["phase"] in (3, 4) and first["loss_scale"] is not None:
+    if first["is_grad"] and first["loss_scale"] is not None:
         yield "this is no ordinary overflow: the loss scaler did not get rid of it"
     if not first["serious"]:
         yield "no gradient or loss of that step is affected"

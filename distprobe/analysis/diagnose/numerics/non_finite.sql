@@ -5,13 +5,13 @@ WITH bad AS (
     FROM rank_rows WHERE n_nan + n_inf > 0 AND phase(kind) IS NOT NULL GROUP BY ALL
 ), unscaled AS (
     -- A scaler skips a step whose gradients overflow, unless the update shows that it did not.
-    SELECT bad.*, phase(kind) IN (3, 4, 5) OR is_loss(kind, name)
+    SELECT bad.*, is_grad(kind) OR is_optimizer_output(kind) OR is_loss(kind, name)
         OR has_nan AND kind IN ('activation', 'param') AS harmful
     FROM bad JOIN captured_steps s USING (step)
     WHERE NOT (
         s.loss_scale IS NOT NULL AND NOT s.sound AND step < coalesce($stuck::BIGINT, step + 1)
-        AND (phase(kind) IN (3, 4) OR kind = 'logged' AND NOT is_loss(kind, name))
-        AND step NOT IN (SELECT step FROM bad WHERE phase(kind) = 5)
+        AND (is_grad(kind) OR kind = 'logged' AND NOT is_loss(kind, name))
+        AND step NOT IN (SELECT step FROM bad WHERE is_optimizer_output(kind))
     )
 ), judged AS (
     SELECT *, bool_or(harmful) OVER (PARTITION BY step) AS step_harmed FROM unscaled
@@ -46,7 +46,8 @@ WITH bad AS (
     FROM faults WHERE step >= (SELECT step FROM origin)
 )
 SELECT r.attempt, step, rank, kind, name, slot, first_rank, call, r.seq, layout, numel,
-    n_nan, n_inf, r.loss_scale, serious, n_tensors, last_step, phase(kind) AS phase,
+    n_nan, n_inf, r.loss_scale, serious, n_tensors, last_step,
+    is_grad(kind) AS is_grad, is_reduced_grad(kind) AS is_reduced_grad,
     -- A logged metric may be computed from anything, so it comes last.
     kind = 'logged' AND NOT is_loss(kind, name) AS is_metric
 FROM rank_rows r

@@ -1,10 +1,10 @@
 -- For each step, the first tensor that is far from its own recent history.
 WITH tensors AS NOT MATERIALIZED (
-    SELECT *, phase(kind) IN (3, 4) AS backward FROM tensor_rows
+    SELECT *, is_grad(kind) AS backward FROM tensor_rows
     WHERE if(
         kind = 'logged', is_loss(kind, name) AND min > 0,
         is_float(dtype) AND numel >= 8 * if(layout = 'local', n_ranks, 1)
-            AND (phase(kind) = 1 OR kind = 'param' OR backward AND sound)
+            AND (is_forward(kind) OR kind = 'param' OR backward AND sound)
     )
 ), series AS MATERIALIZED (
     -- Numbered, since a long run's rows sort far faster by a number than by their names.
@@ -38,7 +38,7 @@ WITH tensors AS NOT MATERIALIZED (
 ), largest AS (
     SELECT step, kind, max(l2) AS largest FROM tensors GROUP BY ALL
 ), judged AS (
-    SELECT *, ['rms', 'abs_max', 'fall'][way] AS measure, phase(kind) IN (3, 4) AS backward,
+    SELECT *, ['rms', 'abs_max', 'fall'][way] AS measure, is_grad(kind) AS backward,
         -- A faint gradient can grow a hundredfold, and still be of no account.
         NOT backward OR l2 >= 0.5 * largest AS weighty,
         count(*) OVER others >= 0.25 * n_alike AND bool_or(weighty) OVER others AS widespread

@@ -16,6 +16,7 @@ _LEAST_POINTS = 6
 
 
 def _events(rows: list[Row]) -> list[list[Row]]:
+    """Group the spikes that follow each other closely, so that each group is reported once."""
     events: list[list[Row]] = []
     for row in rows:
         if not events or row["n_before"] - events[-1][-1]["n_before"] > _AFTERSHOCKS:
@@ -57,7 +58,7 @@ def _spike(context: RuleContext, limits: Limits) -> Iterator[Finding]:
 
 
 def _climb(row: Row, limits: Limits) -> Row | None:
-    """The rise in which the tensor's history ends, if it ends in one."""
+    """The steps and sizes of the tensor's final rise, or None if it does not end by rising."""
     levels = np.array(row["levels"])
     # A run that has diverged may collapse in its last steps.
     end = int(levels.argmax())
@@ -75,7 +76,11 @@ def _climb(row: Row, limits: Limits) -> Row | None:
 
 
 def _is_unbounded(climb: Row, limits: Limits) -> bool:
-    """What starts near zero grows by a large factor too, but ever more slowly, to about 1."""
+    """True if the rise does not level off.
+
+    A tensor that starts near zero also grows by a large factor, but ever more slowly, and only to
+    an rms of about 1.
+    """
     levels, size = climb["levels"], math.exp(climb["levels"][-1])
     # One jump is a spike, even if the tensor stays up.
     if len(levels) < _LEAST_POINTS or np.diff(levels).max() >= (levels[-1] - levels[0]) / 2:

@@ -11,7 +11,7 @@ WITH grads AS (
         END AS subnormal,
         subnormal > $share * if(scale > 1, 1, 0.5) AS sunk
     FROM latest l JOIN captured_steps USING (attempt, step)
-    WHERE phase(kind) IN (3, 4) AND 'float16' IN (dtype, compute_dtype) AND sound
+    WHERE is_grad(kind) AND 'float16' IN (dtype, compute_dtype) AND sound
         AND n_zero IS NOT NULL AND numel > 0 AND coalesce(l.loss_scale, 1) > 0
 ), steps AS (
     SELECT step, kind, min(attempt) AS attempt, min(loss_scale) AS loss_scale,

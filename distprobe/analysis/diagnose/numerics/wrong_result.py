@@ -29,7 +29,7 @@ def _stage(row: Row) -> str:
 
 
 def _what(row: Row) -> str:
-    """`the backward of norm (RMSNorm) gives a gradient for weight that`."""
+    """The start of a message: `the backward of norm (RMSNorm) gives a gradient for weight that`."""
     slot, stage = row["slot"].removesuffix(_HOOKED), _stage(row)
     result = {
         "backward": f"a gradient for {slot.removeprefix('grad.')}",
@@ -39,7 +39,10 @@ def _what(row: Row) -> str:
 
 
 def _inside(inner: Row, outer: Row) -> bool:
-    """A registered reference covers the module's children, so their errors show in it as well."""
+    """True if `inner` is a child module whose error also shows in its parent `outer`.
+
+    That happens because a registered reference covers a module's children as well.
+    """
     below = inner["name"].startswith(f"{outer['name']}.") and _stage(inner) == _stage(outer)
     return below and inner["step"] <= outer["step"] and set(outer["ranks"]) <= set(inner["ranks"])
 

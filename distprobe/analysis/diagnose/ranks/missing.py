@@ -1,4 +1,4 @@
-"""`missing_rank`: the rank that died or hung, as against those that then waited for it."""
+"""`missing_rank`: tells the rank that died or hung from the ranks that then waited for it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ _LEAST_STALL, _LEAST_LIVE_STALL = 2.0, 5.0
 
 
 def _stalled(ranks: Sequence[LastSeen], limits: Limits, least: float) -> bool:
-    """Whether these ranks all lived on for long after the last row that any of them made."""
+    """True if all these ranks stayed alive long after the last row that any of them made."""
     waiting = [each.heard for each in ranks if each.state != "finished"]
     # In a step that is not captured, silence means nothing.
     captured = all(each.rank.last_step == each.rank.last_row_step for each in ranks)

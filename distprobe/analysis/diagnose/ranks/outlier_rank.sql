@@ -1,11 +1,12 @@
 -- Ranks on which a tensor stays far from what it is on their data-parallel peers.
 WITH uneven AS (
     -- Losses vary more between batches than outputs do, and gradients more again.
-    SELECT *, ln($factor) * phase(kind) AS bar
+    SELECT *, ln($factor) * CASE WHEN is_forward(kind) THEN 1 WHEN kind = 'logged' THEN 2 ELSE 3 END
+        AS bar
     FROM tensor_rows
     WHERE layout = 'local' AND n_ranks >= 3 AND coalesce(dp_size, 3) >= 3 AND n_nan = 0
         AND is_float(dtype)
-        AND (phase(kind) = 1 OR is_loss(kind, name) OR phase(kind) = 3 AND sound)
+        AND (is_forward(kind) OR is_loss(kind, name) OR is_unreduced_grad(kind) AND sound)
         AND (kind = 'logged' OR numel >= 8 * n_ranks)
 ), suspects AS (
     -- The summary narrows the search, so that few tensors' shards are read.
@@ -55,4 +56,4 @@ FROM starts JOIN captured_steps USING (step)
 -- In the summary the worst rank has a row only while it is the worst.
 WHERE $has_shards
     OR n_far >= 0.8 * (SELECT count(DISTINCT step) FROM uneven u WHERE u.step >= starts.step)
-ORDER BY phase(kind) > 1, step, place(kind, first_rank, seq), rank;
+ORDER BY NOT is_forward(kind), step, place(kind, first_rank, seq), rank;

@@ -63,7 +63,7 @@ def _is_gone(record: RankRecord, silence: float) -> bool:
 
 
 def last_seen(context: RuleContext, attempt: Coverage, silence: float) -> list[LastSeen]:
-    """The ranks that some probe selects. No other owes a sign of life."""
+    """Where each rank was last seen, leaving out ranks that no probe selects."""
     ranks = [rank for rank in attempt.ranks if rank.selected]
     steps = [rank.last_row_step for rank in ranks if rank.last_row_step is not None]
     rows = context.rows(

@@ -18,7 +18,7 @@ _SLACK = 0.1
 
 
 def _summed(context: RuleContext) -> bool:
-    """Make the table `gradient_sums`, if the run has the rows for it."""
+    """Create the table `gradient_sums` if it is not there. False if the run lacks its rows."""
     if context.lacks(_NEEDS):
         return False
     if context.run.sql("FROM duckdb_tables() WHERE table_name = 'gradient_sums'"):
@@ -55,7 +55,10 @@ def _weights(terms: list[Row], key: str, tolerance: float) -> dict[int, float] |
 
 
 def _discards_a_backward(terms: list[Row], tolerance: float) -> bool:
-    """GANs, SAM and gradient penalties run backwards whose gradients they throw away."""
+    """True if one of the step's backward calls is left out of the gradient altogether.
+
+    GANs, SAM and gradient penalties do that on purpose.
+    """
     weights = list((_weights(terms, "call", tolerance) or {0: 0}).values())
     top = max(weights)
     return 0 < top < 1 + _SLACK and min(map(abs, weights)) < _SLACK * top

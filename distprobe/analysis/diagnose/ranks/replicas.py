@@ -14,7 +14,10 @@ _ACROSS_TP = (
 
 
 def _first(context: RuleContext, *kinds: str) -> list[Row]:
-    """The first tensors of these kinds whose replicas differ, with how the very first does."""
+    """The tensors of these kinds whose replicas differ, at the first step where any do.
+
+    The first row also says how far apart they are, and whether tensor-parallel ranks differ.
+    """
     rows = context.rows("ranks/disagreements", kinds=list(kinds))
     if rows:
         rows[0] |= context.rows("ranks/copies", rows[0])[0]

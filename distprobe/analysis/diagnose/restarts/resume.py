@@ -1,4 +1,4 @@
-"""`bad_resume`: an attempt that does not go on from where the ones before it were."""
+"""`bad_resume`: a restarted job whose weights or optimizer state are not where it left off."""
 
 import math
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def _found(row: Row, severity: str, message: str, *lines: str, causes: tuple[str
 
 
 def _counted_anew(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
-    """At step 0 an attempt is a new start, unless it holds weights that were already trained."""
+    """Finds an attempt that counts from step 0 although it loaded trained weights."""
     new, initial = point.first("param"), point.initial()
     for kind in ("saved_param", "param") if step_of(new) == 0 else ():
         for attempt, step in point.earlier(kind)[:-4:-1]:
@@ -102,6 +102,7 @@ def _wrong_weights(
 
 
 def _weights(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
+    """Finds weights that are not those which the earlier attempt had at this step."""
     new = point.first("param")
     if (step := step_of(new)) is None:
         return
@@ -128,7 +129,7 @@ def _weights(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
 
 
 def _angle(state: Snapshot, grads: Snapshot) -> float:
-    """1 - cos between momentum and gradient, which is 0 when momentum has seen no other."""
+    """The median of 1 - cos(momentum, gradient). It is 0 on a fresh optimizer's first step."""
     angles = []
     for (name, slot, stage), row in state.items():
         a, b = row["sketch"], grads.get((name, "", stage), {}).get("sketch")
@@ -139,6 +140,7 @@ def _angle(state: Snapshot, grads: Snapshot) -> float:
 
 
 def _state(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
+    """Finds optimizer state that was reset, or that is not the earlier attempt's."""
     new = point.first("optimizer_state")
     if (step := step_of(new)) is None or not (old := point.before("optimizer_state", step)):
         return
@@ -168,7 +170,7 @@ def _state(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
 
 
 def _overlap(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
-    """What the gradients alone show, where a step was run twice."""
+    """For a step that both attempts ran, finds another learning rate or another update."""
     new, old = point.at("grad", point.attempt, point.start), point.before("grad", point.start)
     if step_of(old) != point.start:
         return
@@ -200,7 +202,7 @@ def _overlap(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
 
 
 def _loss(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
-    """With no weights captured, a loss that is back where it began."""
+    """For a run with no weights captured, finds a loss that jumped back up on resuming."""
     if "param" in point.context.kinds:
         return
     rows = point.context.rows("restarts/losses", attempt=point.attempt, step=point.start)

@@ -1,4 +1,4 @@
-"""Where an attempt meets the ones before it, and how far apart their tensors are there."""
+"""Finds where each attempt resumed, and measures its tensors against the earlier attempt's."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ Snapshot = dict[tuple[str, str, int], Row]
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """The start of an attempt."""
+    """The step at which an attempt started, with access to the rows on both sides of it."""
 
     context: RuleContext
     attempt: int
@@ -50,7 +50,7 @@ class ResumePoint:
 
 
 def resume_points(context: RuleContext) -> Iterator[ResumePoint]:
-    """The start of each later attempt, unless a still later one went back and did it again."""
+    """The start of each attempt after the first, unless a later attempt ran that step again."""
     query = (
         "SELECT kind, attempt, list_sort(list(DISTINCT step)) AS steps FROM summary GROUP BY ALL"
     )

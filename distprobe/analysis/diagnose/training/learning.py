@@ -16,12 +16,13 @@ def _owners(name: str) -> list[str]:
 
 
 def _family(name: str) -> tuple[str, ...] | None:
-    """What `experts.3.weight` has in common with `experts.4.weight`, by the expert's number."""
+    """An expert's parameter name without the expert's number, or None for any other name."""
     found = re.fullmatch(r"(.*expert[^.\d]*\.?\D*?)\d+(.*)", name, re.IGNORECASE)
     return found.groups() if found else None
 
 
 def _is_cut_off(row: Row, limits: Limits) -> bool:
+    """True if the parameter has had no gradient, or only zeros, for long enough to report."""
     if not row["n_steps"]:
         return False
     if row["n_alive"]:
@@ -32,7 +33,10 @@ def _is_cut_off(row: Row, limits: Limits) -> bool:
 
 
 def _may_be_idle(name: str, alive: set[str], ran: set[str]) -> bool:
-    """Whether it may be in a numbered branch that no batch chose, beside one that some did."""
+    """True if the parameter may be in a numbered branch that no batch was routed to.
+
+    That takes a sibling, whose name differs only in that number, that did get a gradient.
+    """
     owners = _owners(name)
     if not ran.isdisjoint(owners[-1:]):
         return False
