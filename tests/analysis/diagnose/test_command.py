@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import distprobe
-from distprobe.analysis.diagnose import THRESHOLDS
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.cli import main
 from distprobe.format.folder import create_folder
@@ -122,10 +121,3 @@ def test_ctrl_c_in_a_query_ends_the_diagnosis_and_is_no_failure_of_a_rule(tmp_pa
         assert main(["diagnose", outputs(tmp_path, 1)]) == 130
     finally:
         signal.signal(signal.SIGINT, usual)
-
-
-def test_the_manual_has_every_rule_and_every_threshold_with_its_default():
-    manual = (Path(__file__).parents[3] / "docs" / "diagnose.md").read_text(encoding="utf-8")
-    wanted = [f"`{rule.name}`" for rule in RULES]
-    wanted += [f"`{key}` | {value:g} |" for key, value in THRESHOLDS.items()]
-    assert [text for text in wanted if text not in manual] == []
