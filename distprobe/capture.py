@@ -16,12 +16,12 @@ from functools import partial
 from typing import Any
 
 import distprobe
-from distprobe.cli.config.compose import CONF, compose_config
-from distprobe.cli.config.files import read_yaml
+from distprobe.cli.config.compose import compose_config
 from distprobe.cli.config.overrides import split_script
 from distprobe.cli.config.sections import build
 from distprobe.cli.entrypoint import refuse, run_entrypoint
 from distprobe.cli.run_claim import claimed_run, pinned
+from distprobe.format.attach_config import command_line_keys
 from distprobe.format.errors import ConfigError
 from distprobe.format.selection import PRESETS
 from distprobe.workload.config import JobConfig
@@ -32,12 +32,12 @@ Workload = Callable[..., int | None]
 
 
 def _attach_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `attach`, checked: the probes, and every key in conf/attach.yaml."""
+    """The arguments of `attach`, checked: the probes, and the keys of `AttachConfig`."""
     from distprobe.probe.settings import parse_settings
 
-    keys = {key: config[key] for key in read_yaml(CONF / "attach.yaml")}
+    keys = {key: config[key] for key in command_line_keys()}
     keys["probes"] = config.get("probe")
-    return keys | {"list_names": parse_settings(**keys).list_names}
+    return keys | {"list_names": parse_settings(**keys).keys.list_names}
 
 
 def _recorded(config: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _capture_workload(config: dict[str, Any]) -> int:
         if keys["list_names"]:
             # The first rank is about to exit, and remove the tokens that the others may be reading.
             world.gather(None)
-        own = {"start_step": start_step} if keys["start_step"] == "auto" else {}
+        own: dict[str, Any] = {"start_step": start_step} if keys["start_step"] == "auto" else {}
         return distprobe.attach(model, optimizer, **keys | own, config=_recorded(config, keys))
 
     with (

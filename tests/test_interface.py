@@ -12,8 +12,8 @@ from pathlib import Path
 import distprobe
 from distprobe import cli, reference
 from distprobe.cli.config.compose import compose_config, group_options
+from distprobe.format.attach_config import AttachConfig
 from distprobe.format.selection import PROBES
-from distprobe.probe import settings
 
 OFFERED = Path(__file__).with_name("interface.txt")
 
@@ -54,7 +54,10 @@ def interface():
         yield from members(f"reference.{name}", getattr(reference, name))
     for name in ("TrainerCallback", "LightningCallback"):
         yield from arguments(name, getattr(distprobe, name))
-    yield from (f"attach: {key}" for key in inspect.signature(settings._parse).parameters)
+    yield from [
+        "attach: probes",
+        *(f"attach: {key.name}" for key in dataclasses.fields(AttachConfig)),
+    ]
     yield from (f"probe.{name}.{key}" for name, probe in PROBES.items() for key in probe.options)
     for name in cli.COMMANDS:
         parser = argparse.ArgumentParser()

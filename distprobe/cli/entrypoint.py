@@ -13,7 +13,13 @@ from typing import Any, NoReturn
 
 from omegaconf import OmegaConf
 
-from distprobe.cli.config.compose import CONF, compose_config, config_files, group_options
+from distprobe.cli.config.compose import (
+    CONF,
+    compose_config,
+    describe_keys,
+    group_options,
+    included_configs,
+)
 from distprobe.format.errors import ConfigError, DistprobeError, NonFiniteError
 
 Job = Callable[[dict[str, Any]], int]
@@ -31,9 +37,8 @@ def is_first_rank() -> bool:
 
 def _keys_help(name: str) -> str:
     lines = ["keys, with their defaults:"]
-    for path in config_files(name):
-        text = path.read_text(encoding="utf-8")
-        lines += [f"  {line}" for line in text.rpartition("- _self_\n\n")[2].splitlines()]
+    for config in included_configs(name):
+        lines += [f"  {line}" for line in describe_keys(config)]
     for group, options in group_options(name).items():
         lines += ["", f"{group}=NAME:"]
         for option in options:

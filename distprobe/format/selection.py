@@ -7,6 +7,7 @@ from typing import Any
 from distprobe.format.errors import ConfigError, suggest
 from distprobe.format.patterns import Pattern, parse_patterns
 from distprobe.format.ranges import Ranges, parse_ranges
+from distprobe.format.typed import configured, parse_choice
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,6 @@ SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
 # What each of msprobe's levels needs.
 GRAD_LEVELS = {"L0": "md5", "L1": "directions", "L2": "directions"}
 _COPIES = ("tensors", "directions", "md5")
-
-
-def parse_choice(key: str, value: Any, choices: Mapping[Any, Any]) -> Any:
-    """The meaning of `value`, which may be a choice's text in any case."""
-    for choice, meaning in choices.items():
-        if str(value).lower() == str(choice).lower():
-            return meaning
-    raise ConfigError(f"{key} is {value!r}; it takes {' or '.join(map(str, choices))}")
-
-
-def parse_flag(key: str, value: Any) -> bool:
-    return bool(parse_choice(key, value, {"true": True, "false": False}))
 
 
 @dataclass(frozen=True)
@@ -141,7 +130,7 @@ def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection,
                 keys[key] = parse(key, own.pop(key), f"probe.{probe}.{key}")
         for key, value in own.items():
             if key in _COPIES:
-                own[key] = parse_flag(f"probe.{probe}.{key}", value)
+                own[key] = configured(bool, value, f"probe.{probe}.{key}")
             elif key == "grad_level":
                 own[key] = parse_choice(key, value, {level: level for level in GRAD_LEVELS})
         selections.append(Selection(probe, **keys, options=own))

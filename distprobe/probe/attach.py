@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import Unpack
 
+from distprobe.format.attach_config import AttachKeys
 from distprobe.format.errors import ConfigError
 from distprobe.probe.collectors.scopes import check_scope
 from distprobe.probe.collectors.state import saved_items
@@ -155,7 +157,7 @@ class Probe:
         finally:
             answered = session.output.close(status)
         session.errors.raise_deferred()
-        if answered and not (quiet or silence or self._settings.list_names):
+        if answered and not (quiet or silence or self._settings.keys.list_names):
             # A script's standard output is its own.
             merge = session.errors.guarded("merge", merge_if_last)
             merge(session.output, self._settings, 2 if self._discovers else 1)
@@ -204,7 +206,7 @@ def attach(
     model: nn.Module | Mapping[str, nn.Module] | None = None,
     optimizer: Any = None,
     probes: Any = None,
-    **keys: Any,
+    **keys: Unpack[AttachKeys],
 ) -> Probe:
     """Hook `model` on this rank, and return the `Probe` that writes its rows.
 
@@ -229,7 +231,7 @@ def attach(
         ]
         if all(one.topology.whole_model for one in seen):
             require_matches(settings.selections, seen)
-        if settings.list_names:
+        if settings.keys.list_names:
             list_names(settings.selections, seen, launch.rank)
     return Probe(settings, models, optimizers)
 

@@ -6,16 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from distprobe.format.errors import ConfigError
+from distprobe.format.typed import Limits
 
 MAX_DEFAULT_WINDOW = 256
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The least and the greatest value of a key."""
-
-    low: float
-    high: float = 2**53
 
 
 Count = Annotated[int, Limits(1)]

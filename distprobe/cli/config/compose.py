@@ -17,16 +17,34 @@ from omegaconf.errors import OmegaConfBaseException
 
 from distprobe.cli.config.files import UserFolder, find_yaml, read_yaml
 from distprobe.cli.config.overrides import hydra_override, list_items, quoted, split_override
+from distprobe.format.attach_config import command_line_keys
 from distprobe.format.errors import ConfigError, suggest
 
 CONF = Path(str(files("distprobe.conf")))
 
 
-def config_files(name: str) -> list[Path]:
-    """The files in conf/ that hold an entrypoint's keys, apart from its groups."""
-    main = CONF / f"{name}.yaml"
-    included = [entry for entry in read_yaml(main).get("defaults", []) if isinstance(entry, str)]
-    return [main if entry == "_self_" else CONF / f"{entry}.yaml" for entry in included] or [main]
+def included_configs(name: str) -> list[str]:
+    """The configs that hold an entrypoint's keys, apart from its groups, in order."""
+    entries = read_yaml(CONF / f"{name}.yaml").get("defaults", [])
+    included = [name if entry == "_self_" else entry for entry in entries if isinstance(entry, str)]
+    return included or [name]
+
+
+def _defaults(config: str) -> dict[str, Any]:
+    """The keys of one config. Those of `attach` come from its dataclass, and not from conf/."""
+    if config == "attach":
+        return {key: default for key, (default, _) in command_line_keys().items()}
+    return read_yaml(CONF / f"{config}.yaml")
+
+
+def describe_keys(config: str) -> list[str]:
+    """The keys of one config as lines of YAML, with their defaults and comments."""
+    if config == "attach":
+        lines = OmegaConf.to_yaml(_defaults(config)).splitlines()
+        abouts = [about for _, about in command_line_keys().values()]
+        return [f"{line:21} # {about}" for line, about in zip(lines, abouts, strict=True)]
+    text = (CONF / f"{config}.yaml").read_text(encoding="utf-8")
+    return text.rpartition("- _self_\n\n")[2].splitlines()
 
 
 def group_options(name: str, folder: Path | None = None) -> dict[str, list[str]]:
@@ -109,7 +127,7 @@ def _group_overrides(
 
 def _check_keys(config: Mapping[str, Any], name: str) -> None:
     """Refuse keys that conf/ lacks. A probe's own options are left to `attach` to judge."""
-    known = {k: v for path in config_files(name) for k, v in read_yaml(path).items()}
+    known = {k: v for each in included_configs(name) for k, v in _defaults(each).items()}
     known.pop("defaults", None)
     for group in group_options(name):
         known[group] = config.get(group)
@@ -156,13 +174,14 @@ def compose_config(
     overrides = _group_overrides(groups, user, typed)
     overrides += [hydra_override(key, value) for key, value in typed if key not in groups]
     # The user's file lies over ours whether or not it says so.
-    ours = [file.stem for file in config_files(name)]
+    ours = included_configs(name)
     entries = [entry for entry in user["defaults"] if entry not in ours]
     user["defaults"] = [name, *entries, *([] if "_self_" in entries else ["_self_"])]
     if folder:
         Plugins.instance().register(UserFolder)
         overrides.append(f"hydra.searchpath=[{quoted(f'distprobe://{folder.resolve()}')}]")
     try:
+        ConfigStore.instance().store("attach", _defaults("attach"))
         ConfigStore.instance().store("distprobe_job", user)
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             composed = hydra.compose("distprobe_job", overrides)

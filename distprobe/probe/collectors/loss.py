@@ -23,7 +23,7 @@ class BackwardLoss(Collector):
         super().__init__(session)
         self._wrapper: Any = None
         self._original = original = Tensor.backward
-        if not session.settings.log_backward:
+        if not session.settings.keys.log_backward:
             return
         log, inside = session.errors.guarded("log the loss", self._log), False
 

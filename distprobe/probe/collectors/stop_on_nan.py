@@ -33,7 +33,7 @@ class StopOnNan(Collector):
     def before_update(self, update: Update) -> None:
         session = self.session
         # GradScaler skips such a step itself.
-        if not session.settings.stop_on_nan or session.loss_scale is not None:
+        if not session.settings.keys.stop_on_nan or session.loss_scale is not None:
             return
         placed = [(weight, weight.gradient()) for weight in update.groups if weight.trainable()]
         gradients = [(weight.name, found[0]) for weight, found in placed if found is not None]

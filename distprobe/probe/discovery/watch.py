@@ -163,12 +163,12 @@ class Discovery:
         """Check the selection against the models to come as well, before the first step."""
         settings, launch = session.settings, session.output.launch
         models = list(session.catalog.models)
-        if settings.list_names or not all(
+        if settings.keys.list_names or not all(
             match_patterns(session.catalog.selections, models).values()
         ):
             for root in around.roots():
                 trained = root in self._awaited
-                if root not in self._adopted and (trained or not settings.list_names):
+                if root not in self._adopted and (trained or not settings.keys.list_names):
                     key = "" if trained and alone else self._key(root, around)
                     outer, stage = around.outermost(root), around.stage_of(root)
                     models.append(inspect_model(key, outer, stage, settings.declared, launch))
@@ -178,7 +178,7 @@ class Discovery:
                 except ConfigError:
                     self._stop_watching()
                     raise
-        if settings.list_names:
+        if settings.keys.list_names:
             list_names(session.catalog.selections, models, launch.rank)
 
 

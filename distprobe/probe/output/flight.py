@@ -4,13 +4,14 @@ It runs on the writer's thread and judges rows that are already there, so it cos
 """
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distprobe.format.selection import ALWAYS_ON
 from distprobe.probe.output.rows import Finished
+from distprobe.probe.settings import FlightOptions
 
 # The rows that are held, whatever the number of steps: about 150 MB.
 MAX_HELD_ROWS = 250_000
@@ -19,16 +20,6 @@ _MIN_HISTORY = 3
 _HISTORY = 16
 _ALWAYS_WRITTEN = pa.array(ALWAYS_ON)
 _JUDGED = ("kind", "name", "slot", "rms", "n_nan", "n_inf", "loss_scale")
-
-
-@dataclass(frozen=True)
-class FlightOptions:
-    # How many steps are kept, the one that breaks included. 0 writes every step.
-    steps: int = 0
-    # How many steps are written after it.
-    after: int = 2
-    # A spike is an rms this many times the tensor's highest of late.
-    spike: float = 10.0
 
 
 class FlightRecorder:

@@ -16,9 +16,10 @@ from distprobe.format.schema import SHARDS, parquet_options
 from distprobe.format.version import footer
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.output.copies import write_tensors
-from distprobe.probe.output.flight import FlightOptions, FlightRecorder
+from distprobe.probe.output.flight import FlightRecorder
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.output.rows import Batch, Finished, finish
+from distprobe.probe.settings import FlightOptions
 
 # A file is closed after a tenth of the job's age, within these limits, or at this many rows.
 FIRST_INTERVAL, LAST_INTERVAL = 10.0, 60.0

@@ -198,7 +198,7 @@ class ForwardTracker(Collector):
     def log_loss(self, loss: Tensor, index: int | None = None) -> None:
         """Log a loss that the job did not ask for, so on captured steps only."""
         session = self.session
-        if session.kinds and not session.settings.log_backward:
+        if session.kinds and not session.settings.keys.log_backward:
             model = session.catalog.models[index or 0]
             name = "loss" if index is None else f"{model.name}.loss"
             session.record("logged", [Item(name, local_values(loss), model.topology.local)])

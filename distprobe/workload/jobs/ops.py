@@ -11,8 +11,9 @@ import distprobe
 from distprobe.format.attempts import read_ranks
 from distprobe.format.errors import ConfigError
 from distprobe.format.folder import open_folder
+from distprobe.format.typed import Limits
 from distprobe.format.wording import count, shell_path
-from distprobe.workload.config import Count, Limits, Seed
+from distprobe.workload.config import Count, Seed
 from distprobe.workload.jobs.ops_cases import OpCase, cases
 from distprobe.workload.jobs.prepare import Attach
 from distprobe.workload.world import World
