@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distprobe.analysis.coverage import Coverage, with_last_tensors
-from distprobe.analysis.database import HeldFile, connect, fetch, read_sql, select_files
+from distprobe.analysis.database import HeldFile, connect, fetch, literal, read_sql, select_files
 from distprobe.analysis.inventory import check_footer, select_shards
 from distprobe.analysis.summary import Merged, update_summary
+from distprobe.format.checked_files import changed_checkpoints, read_checked_files
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.folder import RunFolder, open_folder
 from distprobe.format.schema import CHECKPOINTS, SUMMARY
@@ -31,6 +32,26 @@ def _select_table(held: HeldFile | None, schema: pa.Schema, run_id: str) -> str:
     return select_files([], [], schema)
 
 
+def _changed_since_merge(held: HeldFile | None, folder: RunFolder) -> dict[str, str]:
+    if held is not None:
+        with suppress(OSError, ValueError, pa.ArrowException), held.path.open("rb") as handle:
+            checked = read_checked_files(pq.ParquetFile(handle), folder.root)
+            return changed_checkpoints(checked, folder.root)
+    return {}
+
+
+def _without_stale_matches(query: str, changed: dict[str, str]) -> str:
+    """The checkpoint table, with no match left for a checkpoint that changed after the merge."""
+    if not changed:
+        return query
+    cases = " ".join(f"WHEN {literal(k)} THEN {literal(v)}" for k, v in changed.items())
+    reason = f"CASE checkpoint {cases} END"
+    return (
+        f"SELECT * REPLACE (if(matches_live AND {reason} IS NOT NULL, NULL, matches_live)"
+        f" AS matches_live, if(matches_live, {reason}, unmatched) AS unmatched) FROM ({query})"
+    )
+
+
 class Reader:
     """A run as it was when it was opened. `Run` is the part of this that users get."""
 
@@ -41,10 +62,12 @@ class Reader:
         self._checked = None
         with suppress(OSError), folder.checkpoint_table.open("rb") as handle:
             self._checked = HeldFile(handle, folder.checkpoint_table)
+        self._changed = _changed_since_merge(self._checked, folder)
+        checkpoints = _select_table(self._checked, CHECKPOINTS, folder.run_id)
         tables = {
             "shards": select_shards(folder, merged.files),
             "summary": _select_table(merged.summary, SUMMARY, folder.run_id),
-            "checkpoints": _select_table(self._checked, CHECKPOINTS, folder.run_id),
+            "checkpoints": _without_stale_matches(checkpoints, self._changed),
         }
         views = "".join(f"CREATE VIEW {name} AS {query};" for name, query in tables.items())
         self.sql(views + read_sql("views"))
@@ -76,13 +99,13 @@ class Reader:
         return [f"left out {path}: it {problem}" for path, problem in self.unreadable.items()]
 
     def unchecked_checkpoints(self) -> list[str]:
-        """The paths that the job saved to and that `distprobe merge` has not read since."""
+        """The paths that were saved to, or changed, since `distprobe merge` last read them."""
         found = self.sql(
             "SELECT slot FROM summary s ANTI JOIN checkpoints c"
             " ON (c.checkpoint, c.attempt, c.step) = (s.slot, s.attempt, s.step)"
             " WHERE kind = 'saved_param' GROUP BY slot ORDER BY min((attempt, step)), slot"
         )
-        return list(found["slot"].to_pylist())
+        return list(dict.fromkeys([*found["slot"].to_pylist(), *self._changed]))
 
 
 def _read(folder: RunFolder, into: Path | None = None) -> Reader:

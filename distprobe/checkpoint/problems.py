@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from distprobe.format.errors import InputError
 
+FAILS_CHECKSUM = "fails the CRC-32 that was saved with it"
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -19,6 +21,11 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message}"
+
+    @property
+    def hides_tensors(self) -> bool:
+        """False for a failed checksum: the file is damaged, but all of it can still be read."""
+        return FAILS_CHECKSUM not in self.message
 
 
 class Unreadable(InputError):

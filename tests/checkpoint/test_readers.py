@@ -26,9 +26,8 @@ DTYPES = (
 
 
 def records(path):
-    record, mismatches = hash_checkpoint(open_checkpoint(path), "x")
+    record = hash_checkpoint(open_checkpoint(path), "x")
     assert not record.problems
-    assert not mismatches
     return {tensor.weight or tensor.name: tensor for tensor in record.tensors}
 
 

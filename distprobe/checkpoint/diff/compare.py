@@ -66,6 +66,8 @@ def _from_manifest(path: Path, label: str) -> CheckpointRecord:
 def _require_readable(label: str, problems: tuple[Problem, ...] | list[Problem]) -> None:
     # A broken config.json hides no tensor. It shows as a file that differs.
     for problem in problems:
+        if not problem.hides_tensors:
+            continue
         if not problem.path.endswith((".json", ".npz", ".model")) or ".index." in problem.path:
             raise InputError(f"cannot compare {label}: {problem} ({problem.problem})")
 
@@ -77,15 +79,15 @@ def read_side(path: Path, label: str) -> DiffInput:
         if not record.exists:
             raise InputError(f"{path} records that {record.path} did not exist; give another")
         _require_readable(label, record.problems)
-        return DiffInput(record)
+        return DiffInput(record, notes=tuple(map(str, record.problems)))
     contents = open_checkpoint(path)
     if not contents.files and not contents.problems:
         raise InputError(f"{path} has no files; give a checkpoint or a manifest")
     _require_readable(label, contents.problems)
-    record, mismatches = hash_checkpoint(contents, label)
+    record = hash_checkpoint(contents, label)
     _require_readable(label, record.problems)
     stored = {(tensor.file, tensor.name): tensor for tensor in contents.tensors}
-    return DiffInput(record, stored, (*contents.notes, *map(str, mismatches)))
+    return DiffInput(record, stored, (*contents.notes, *map(str, record.problems)))
 
 
 def _changes(

@@ -24,6 +24,13 @@ from distprobe.checkpoint.manifest.records import (
 from distprobe.checkpoint.read.contents import open_checkpoint
 from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import read_ranks
+from distprobe.format.checked_files import (
+    CheckedFile,
+    CheckedFiles,
+    as_footer,
+    file_status,
+    read_checked_files,
+)
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
 from distprobe.format.schema import CHECKPOINTS
@@ -41,12 +48,18 @@ def _as_utf8(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _earlier_rows(folder: RunFolder) -> dict[_Save, list[_Row]]:
-    rows = defaultdict(list)
-    with suppress(OSError, pa.ArrowException, KeyError), folder.checkpoint_table.open("rb") as file:
-        for row in pq.ParquetFile(file).read().to_pylist():
+def _earlier_check(
+    folder: RunFolder,
+) -> tuple[dict[_Save, list[_Row]], dict[str, tuple[CheckedFile, ...]]]:
+    """The rows that the last merge wrote, and the files that it read."""
+    rows, checked = defaultdict(list), {}
+    unreadable = suppress(OSError, pa.ArrowException, KeyError, ValueError)
+    with unreadable, folder.checkpoint_table.open("rb") as file:
+        table = pq.ParquetFile(file)
+        for row in table.read().to_pylist():
             rows[row["checkpoint"], row["attempt"], row["step"]].append(row)
-    return rows
+        checked = read_checked_files(table, folder.root)
+    return rows, checked
 
 
 def _match_live(
@@ -88,17 +101,32 @@ def _write_manifest(folder: RunFolder, record: CheckpointRecord) -> None:
         temporary.write_text(manifest_json([record]), encoding="utf-8")
 
 
-def _hash(folder: RunFolder, label: str) -> CheckpointRecord | None:
-    """Hash the checkpoint again, even if its sizes and times are unchanged. None if it is gone."""
+def _hash(folder: RunFolder, label: str) -> tuple[CheckpointRecord | None, tuple[CheckedFile, ...]]:
+    """Hash the checkpoint again, even if its sizes and times are unchanged.
+
+    Returns its record, which is None if it is gone, and its files of tensors.
+    """
     path = folder.root / label
     if not os.path.lexists(path):
-        return None
+        return None, ()
     contents = open_checkpoint(path)
     if not contents.files and not contents.problems:
-        return None
-    record, _ = hash_checkpoint(contents, label)
-    root = str(Path(label) / os.path.relpath(record.root, path)) if path.is_dir() else None
-    return replace(record, path=label, root=root or str(Path(label).parent))
+        return None, ()
+    statuses = {name: file_status(file) for name, file in contents.files.items()}
+    record = hash_checkpoint(contents, label)
+    root = Path(label) / os.path.relpath(record.root, path) if path.is_dir() else Path(label).parent
+    files = tuple(
+        CheckedFile(str(root / file.path), file.sha256, statuses[file.path])
+        for file in record.files
+        if file.format not in (None, "json")
+    )
+    return replace(record, path=label, root=str(root)), files
+
+
+def _was_pruned(record: CheckpointRecord, earlier: list[_Row]) -> bool:
+    """True if the files of tensors that an earlier merge read were deleted since."""
+    remaining = {row.get("file") for row in earlier} & {file.path for file in record.files}
+    return bool(earlier) and not (record.tensors or record.problems or remaining)
 
 
 def _check(
@@ -148,14 +176,17 @@ def _superseded(earlier: list[_Row], current: list[_Row]) -> list[_Row]:
     return [{**row, "matches_live": None, "unmatched": _SAVED_AGAIN} for row in rows]
 
 
-def _write_table(folder: RunFolder, rows: Mapping[_Save, list[_Row]]) -> None:
+def _write_table(
+    folder: RunFolder, rows: Mapping[_Save, list[_Row]], checked: CheckedFiles
+) -> None:
     flat = [
         {k: _as_utf8(v) if isinstance(v, str) else v for k, v in row.items()}
         | {"checkpoint": label, "attempt": attempt, "step": step}
         for label, attempt, step in sorted(rows, key=lambda save: (*save[1:], save[0]))
         for row in rows[label, attempt, step]
     ]
-    table = pa.Table.from_pylist(flat, CHECKPOINTS.with_metadata(footer(folder.run_id)))
+    metadata = footer(folder.run_id) | as_footer(checked)
+    table = pa.Table.from_pylist(flat, CHECKPOINTS.with_metadata(metadata))
     with atomic_path(folder.checkpoint_table) as temporary, temporary.open("wb") as file:
         pq.write_table(table, file, compression="zstd")
 
@@ -174,7 +205,8 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
     for save in sorted(places, key=lambda save: (save[1], times[save], save[2])):
         by_path[save[0]].append(save)
 
-    rows, notes = _earlier_rows(folder), []
+    rows, checked = _earlier_check(folder)
+    notes = []
     aliases = {
         attempt: {k: v for rank in read_ranks(folder, attempt) for k, v in rank.aliases.items()}
         for attempt in {saves[-1][1] for saves in by_path.values()}
@@ -182,9 +214,9 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
     for label, (*overwritten, last) in by_path.items():
         said: list[str] = []
         try:
-            record = _hash(folder, label)
-            # With its weights deleted, a checkpoint keeps its rows, whatever else is left of it.
-            if record and (record.tensors or record.problems or not rows[last]):
+            record, files = _hash(folder, label)
+            if record and not _was_pruned(record, rows[last]):
+                checked[label] = files
                 _write_manifest(folder, record)
                 rows[last], said = _check(
                     record, _live_tensors(saved.take(places[last])), aliases[last[1]]
@@ -197,5 +229,5 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
         for save in overwritten:
             rows[save] = _superseded(rows[save], rows[last])
         notes += [f"checkpoint {label}: {note}" for note in said]
-    _write_table(folder, rows)
+    _write_table(folder, rows, checked)
     return notes

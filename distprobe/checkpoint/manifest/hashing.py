@@ -26,7 +26,7 @@ from distprobe.checkpoint.manifest.records import (
     FileRecord,
     TensorRecord,
 )
-from distprobe.checkpoint.problems import Problem, collect_problems, corrupt
+from distprobe.checkpoint.problems import FAILS_CHECKSUM, Problem, collect_problems, corrupt
 from distprobe.checkpoint.read.contents import Contents
 from distprobe.checkpoint.read.roles import weight_keys
 from distprobe.format.wording import some
@@ -143,7 +143,7 @@ def _checksum_problems(
             and checksum.offset <= block.offset < checksum.offset + checksum.length
         ]
         what = f"the data of {some(names)}" if names else "a record"
-        error = corrupt(f"{what} fails the CRC-32 that was saved with it")
+        error = corrupt(f"{what} {FAILS_CHECKSUM}")
         problems.append(replace(error.at(file), tensor=names[0] if names else None))
     return problems
 
@@ -154,11 +154,8 @@ def _size(path: Path) -> int:
     return 0
 
 
-def hash_checkpoint(contents: Contents, label: str) -> tuple[CheckpointRecord, list[Problem]]:
-    """The checkpoint's record, and the faults that only the checksums in its archives show.
-
-    Those are kept apart because such a file can still be read, and compared.
-    """
+def hash_checkpoint(contents: Contents, label: str) -> CheckpointRecord:
+    """Read every file and tensor. The record's problems include the checksums that fail."""
     distinct = {tensor.identity: tensor for tensor in reversed(contents.tensors)}
     in_file, checksums = defaultdict(list), defaultdict(list)
     for tensor in reversed(distinct.values()):
@@ -166,7 +163,7 @@ def hash_checkpoint(contents: Contents, label: str) -> tuple[CheckpointRecord, l
     for checksum in contents.checksums:
         checksums[checksum.source].append(checksum)
     total = sum(map(_size, contents.files.values())) + sum(t.nbytes for t in distinct.values())
-    problems, mismatches = list(contents.problems), []
+    problems = list(contents.problems)
     files, tensors = [], []
     with thread_pool(f"hashing {label!r}", total) as (pool, advance):
         # A file's tensors are queued right after it, so that one read from disk serves both.
@@ -183,7 +180,7 @@ def hash_checkpoint(contents: Contents, label: str) -> tuple[CheckpointRecord, l
                     shown = tuple(keys[:MAX_JSON_KEYS])
                     record = replace(record, json_keys=shown, n_json_keys=len(keys))
                 files.append(record)
-                mismatches += _checksum_problems(name, failed, contents.tensors)
+                problems += _checksum_problems(name, failed, contents.tensors)
         for tensor, weight in zip(contents.tensors, weight_keys(contents.tensors), strict=True):
             with collect_problems(problems, tensor.file):
                 first = measured[tensor.identity].result()
@@ -191,10 +188,9 @@ def hash_checkpoint(contents: Contents, label: str) -> tuple[CheckpointRecord, l
                 own = {"name": tensor.name, "file": tensor.file, "part": tensor.part}
                 tied_to = first.name if tied else None
                 tensors.append(replace(first, **own, weight=weight, tied_to=tied_to))  # type: ignore[arg-type]
-    whole = CheckpointRecord(
+    return CheckpointRecord(
         *(label, str(contents.path), True, str(contents.root)),
         files=tuple(files),
         tensors=tuple(sorted(tensors, key=lambda tensor: (tensor.part, tensor.name))),
         problems=tuple(dict.fromkeys(problems)),
     )
-    return whole, mismatches

@@ -85,7 +85,7 @@ def _changes(
     contents: Contents, found: CheckpointRecord, expected: CheckpointRecord
 ) -> Iterator[Problem]:
     before, now = ({file.path: file for file in record.files} for record in (expected, found))
-    faulty = {problem.path for problem in found.problems}
+    faulty = {problem.path for problem in found.problems if problem.hides_tensors}
     changed = {
         name for name in before.keys() & now.keys() if before[name].sha256 != now[name].sha256
     }
@@ -123,12 +123,11 @@ def verify(path: Path, label: str, manifest: Path | None = None) -> Verdict:
         gone = Problem("missing_file", str(path), "the manifest describes it, and it is not there")
         return Verdict(CheckpointRecord(label, str(path), exists=False), (gone,))
     contents = open_checkpoint(path, without=[manifest] if manifest else [])
-    record, mismatches = hash_checkpoint(contents, label)
+    record = hash_checkpoint(contents, label)
     faulty = {problem.path for problem in record.problems}
     sound_files = {name: file for name, file in contents.files.items() if name not in faulty}
     problems = [
         *record.problems,
-        *mismatches,
         *soundness.absent_weights(contents, record),
         *soundness.adapters(contents, record),
         *soundness.non_finite(record),

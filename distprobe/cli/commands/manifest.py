@@ -84,9 +84,8 @@ def _record(path: Path, label: str, output: Path | None) -> tuple[CheckpointReco
         warn([f"{path} does not exist, and is recorded as such"])
         return CheckpointRecord(label, str(path), exists=False), False
     contents = open_checkpoint(path, without=[output] if output else [])
-    record, mismatches = hash_checkpoint(contents, label)
-    problems = [*record.problems, *mismatches]
-    warn([*contents.notes, *(f"{problem} ({problem.problem})" for problem in problems)], label)
+    record = hash_checkpoint(contents, label)
+    warn([*contents.notes, *(f"{p} ({p.problem})" for p in record.problems)], label)
     return record, any(problem.severity == "error" for problem in record.problems)
 
 
