@@ -31,7 +31,7 @@ from distprobe.analysis.ledger import (
     stale_batches,
     write_ledger,
 )
-from distprobe.format.atomic import atomic_path
+from distprobe.format.atomic import atomic_path, clear_abandoned
 from distprobe.format.errors import InputError
 from distprobe.format.folder import RunFolder
 from distprobe.format.schema import SUMMARY, parquet_options
@@ -177,6 +177,9 @@ def update_summary(
         work = Work(folder, files, measure_coverage(records, files), world_size)
         return _update(work, earlier, target, rank)
 
+    if rank == 0 and into is None:
+        clear_abandoned(folder.root)
+        clear_abandoned(folder.manifests)
     with ExitStack() as stack:
         earlier = _open_earlier(folder, stack)
         records = read_records(folder)

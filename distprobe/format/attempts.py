@@ -62,6 +62,11 @@ class RankRecord:
     rows_written: int = 0
     rows_dropped: int = 0
     warnings: list[str] = field(default_factory=list)
+    # The tracebacks of distprobe's own errors, which the warnings give in one line.
+    tracebacks: list[str] = field(default_factory=list)
+    # If the rank failed, the job's exception: its type and message, and its whole traceback.
+    exception: str | None = None
+    exception_traceback: str | None = None
 
 
 _Record = TypeVar("_Record", AttemptRecord, RankRecord)

@@ -1,8 +1,12 @@
 """What happens when distprobe itself goes wrong: one warning, and the job goes on."""
 
+import re
 import sys
+import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from distprobe.format.attempts import RankRecord
@@ -10,50 +14,83 @@ from distprobe.format.errors import ConfigError, DistprobeError, DistprobeWarnin
 from distprobe.probe import torch_private
 
 MAX_WARNINGS = 100
+# How many different errors are reported for one activity, such as "write a shard".
+MAX_ERRORS_EACH = 5
+_MAX_TRACEBACK_CHARACTERS = 8000
+
+
+def traceback_text(error: BaseException) -> str:
+    """The traceback as Python prints it, with its middle cut out if it is very long."""
+    text, half = "".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _signature(error: BaseException) -> str:
+    """What stays the same when an error recurs: not its step numbers, addresses or file names."""
+    message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return f"{type(error).__name__} {re.sub(r'0x[0-9a-f]+|[0-9]+', '', message)}"
 
 
 class ErrorReporter:
-    """Warns once of each topic, and keeps the warnings in the rank's record."""
+    """Warns once of each topic, and keeps the warnings and tracebacks in the rank's record."""
 
     def __init__(self, record: RankRecord, raise_errors: bool) -> None:
         self._record = record
         self._raise_errors = raise_errors
         self._topics: set[str] = set()
-        self._deferred: Exception | None = None
+        self._signatures: dict[str, set[str]] = defaultdict(set)
+        self._deferred: BaseException | None = None
 
     def warn(self, topic: str, message: str) -> None:
+        """Warn of `message`, unless `topic` has had its warning."""
         if topic in self._topics or len(self._topics) >= MAX_WARNINGS:
             return
         self._topics.add(topic)
+        if len(self._topics) == MAX_WARNINGS:
+            message += f" (this is warning {MAX_WARNINGS}, and later ones are left out)"
         self._record.warnings.append(message)
         text = f"distprobe, rank {self._record.rank}: {message}"
         try:
             warnings.warn_explicit(text, DistprobeWarning, "distprobe", 0)
-        except DistprobeWarning:
-            # The job turns warnings into errors, and ours must not end it.
-            print(text, file=sys.stderr)
+        except Exception:
+            # The job turns warnings into errors or has closed stderr, and ours must not end it.
+            with suppress(OSError, ValueError):
+                print(text, file=sys.stderr)
 
     def report(self, doing: str, error: Exception, detail: str = "") -> None:
-        """Deal with an error on the job's own thread."""
+        """Deal with an error on the job's own thread: raise it if it should end the job."""
         if self._raise_errors or isinstance(error, ConfigError | NonFiniteError):
             raise error
-        cause = error if isinstance(error, DistprobeError) else f"{type(error).__name__}: {error}"
-        self.warn(doing, f"could not {doing}{detail}, and the job goes on: {cause}")
+        self._warn_of(doing, error, detail)
 
-    def report_later(self, doing: str, error: Exception) -> None:
+    def report_later(self, doing: str, error: BaseException) -> None:
         """Deal with an error on a thread of ours, where raising it would not stop the job."""
         if self._raise_errors:
-            self._deferred = error
+            self._deferred = self._deferred or error
         else:
-            self.report(doing, error)
+            self._warn_of(doing, error, "")
+
+    def _warn_of(self, doing: str, error: BaseException, detail: str) -> None:
+        if len(self._topics) >= MAX_WARNINGS:
+            return
+        seen, signature = self._signatures[doing], _signature(error)
+        if signature in seen or len(seen) >= MAX_ERRORS_EACH:
+            return
+        seen.add(signature)
+        self._record.tracebacks.append(f"could not {doing}:\n{traceback_text(error)}")
+        cause = error if isinstance(error, DistprobeError) else f"{type(error).__name__}: {error}"
+        self.warn(
+            f"{doing} {signature}", f"could not {doing}{detail}, and the job goes on: {cause}"
+        )
 
     def raise_deferred(self) -> None:
+        """With `on_error=raise`, raise the first error that one of our threads has met."""
         error, self._deferred = self._deferred, None
         if error is not None:
             raise error
 
     def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` as a hook: its errors are dealt with, and torch.compile leaves it alone."""
+        """Wrap `function` as a hook whose errors are reported, and that torch.compile skips."""
 
         def hook(*args: Any) -> Any:
             try:

@@ -20,15 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="a run folder; or one from each node, which are gathered into the first",
     )
+    parser.add_argument(
+        "--no-checkpoints", action="store_true", help="leave the checkpoints for a later merge"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     # Not RANK and WORLD_SIZE: a job's closing merge inherits them, and runs alone.
-    return merge_run(args.runs)
+    return merge_run(args.runs, checkpoints=not args.no_checkpoints)
 
 
 def merge_run(
-    paths: Sequence[str | Path] | str | Path, *, rank: int = 0, world_size: int = 1
+    paths: Sequence[str | Path] | str | Path,
+    *,
+    rank: int = 0,
+    world_size: int = 1,
+    checkpoints: bool = True,
 ) -> int:
     """Merge the run in `paths`, check its checkpoints and print how it went.
 
@@ -48,7 +55,7 @@ def merge_run(
     if merged is None:
         return 0
     notes = []
-    if saved := live_fingerprints(folder, merged):
+    if checkpoints and (saved := live_fingerprints(folder, merged)):
         # Only checkpoints need torch, which takes seconds to import.
         from distprobe.checkpoint.live.check import check_checkpoints
 

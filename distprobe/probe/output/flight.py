@@ -1,6 +1,6 @@
-"""The flight recorder: holds the last steps back, and lets out those around a breakage.
+"""The flight recorder: keeps recent steps in memory, and writes those around a NaN, Inf or spike.
 
-It runs on the writer's thread and judges rows that are already there, so it costs the job no wait.
+It runs on the writer's thread, on rows that have reached the host, so the job never waits for it.
 """
 
 from collections import deque
@@ -31,7 +31,7 @@ class FlightRecorder:
         self._open_until = -1
 
     def admit(self, rows: Finished) -> tuple[list[Finished], bool]:
-        """Take rows of one step. Returns those to write, and whether these set the recorder off."""
+        """Take one step's rows. Returns the rows to write, and whether these triggered a write."""
         broke = self._breaks(rows.table)
         if broke:
             self._open_until = rows.step + self._options.after
@@ -46,6 +46,7 @@ class FlightRecorder:
         return passed + (self.release() if rows.step <= self._open_until else []), broke
 
     def release(self) -> list[Finished]:
+        """Give up every row that is held."""
         held, self._held = list(self._held), deque()
         return held
 

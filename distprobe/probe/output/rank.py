@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import traceback
 from datetime import datetime, timezone
 
 from distprobe.format.attempts import AttemptRecord, RankRecord
@@ -10,11 +11,11 @@ from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder
 from distprobe.format.libraries import library_versions
 from distprobe.format.ranges import parse_ranges
-from distprobe.probe.errors import ErrorReporter
+from distprobe.probe.errors import ErrorReporter, traceback_text
 from distprobe.probe.launch import current_launch, slurm_facts
 from distprobe.probe.output.copies import Budget
 from distprobe.probe.output.recorder import Recorder
-from distprobe.probe.output.rendezvous import join_attempt
+from distprobe.probe.output.rendezvous import join_attempt, withdraw_run
 from distprobe.probe.output.termination import before_termination
 from distprobe.probe.output.writer import Writer
 from distprobe.probe.settings import Settings
@@ -24,8 +25,11 @@ _TERMINATION_TIMEOUT = 10.0
 
 
 class RankOutput:
+    """Joins the launch's attempt, and holds everything that this rank writes to it."""
+
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self.folder = folder
+        self._unnamed = settings.run_dir is None
         self.launch = current_launch()
         ranks = [str(selection.ranks) for selection in settings.selections] or "all"
         attempt = AttemptRecord(
@@ -54,11 +58,27 @@ class RankOutput:
         self.record.status = "terminated"
         self.writer.close(_TERMINATION_TIMEOUT)
 
-    def close(self, status: str) -> bool:
-        """Write everything out. Returns whether the disk answered."""
+    def close(self, status: str, error: BaseException | None = None) -> bool:
+        """Write everything out. Returns False if the disk did not answer in time.
+
+        `error` is what ended a job that failed. It defaults to the exception that is being raised.
+        """
+        if status == "failed":
+            error = error or sys.exc_info()[1] or getattr(sys, "last_value", None)
+        if error is not None:
+            cause = _root_cause(error)
+            self.record.exception = "".join(traceback.format_exception_only(cause)).strip()[:2000]
+            self.record.exception_traceback = traceback_text(error)
         self.record.status = status
         answered = self.writer.close()
         self._forget_signal()
         if lost := self.record.rows_dropped:
             self.errors.warn("dropped in all", f"{lost} rows were dropped in all")
+        if answered and self._unnamed and isinstance(error, ConfigError):
+            withdraw_run(self.folder, self.launch.world_size)
         return answered
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The exception behind a `sys.exit(1)`: Hydra and `mp.spawn` catch the job's, and exit."""
+    return error.__context__ or error if isinstance(error, SystemExit) else error

@@ -1,68 +1,125 @@
 """Saves the rows when SIGTERM, which skips `atexit`, is about to end the process.
 
 A Python signal handler would not run while the main thread is blocked in a collective, and the
-job would see it. faulthandler's is written in C: it writes to a pipe, which wakes a thread here.
+job would see it in `signal.getsignal`. faulthandler's handler is written in C: it writes to a
+socket, which wakes a thread here. It is installed only while the job has no handler of its own.
 """
 
+import _signal
 import faulthandler
 import os
 import signal
+import socket
+import struct
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+# The layout of SCM_CREDENTIALS: the sender's pid, uid and gid.
+_CREDENTIALS = struct.Struct("3i")
 
 _callbacks: list[Callable[[], None]] = []
-_pipe: tuple[int, int] | None = None
+_sockets: tuple[socket.socket, socket.socket] | None = None
+_set_handler = _signal.signal
+_forking = threading.local()
 
 
-def _watch(read_end: int) -> None:
-    os.read(read_end, 1)
+def _watch(receiver: socket.socket) -> None:
+    # The kernel names the sender of each message. A child that native code forked has our handler
+    # and our socket, and a signal that was sent to it must not end this process.
+    while True:
+        _, ancillary, _, _ = receiver.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+        sender = _CREDENTIALS.unpack(ancillary[0][2])[0]
+        if sender == os.getpid():
+            break
+        # That child cannot die of SIGTERM, as it was meant to, while it has our handler.
+        with suppress(OSError):
+            if sender > 0:
+                os.kill(sender, signal.SIGKILL)
     try:
         for callback in list(_callbacks):
             callback()
     finally:
+        _callbacks.clear()
         faulthandler.unregister(signal.SIGTERM)
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _forget() -> None:
-    """Give SIGTERM back: to the default, or to a handler that the job has installed since."""
-    if not _callbacks:
-        return
+def _arm() -> None:
+    if _sockets and _callbacks and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        faulthandler.register(signal.SIGTERM, _sockets[1], all_threads=False)
+
+
+def _disarm() -> None:
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        faulthandler.unregister(signal.SIGTERM)
+
+
+def _set_handler_and_rearm(number: int, handler: Any) -> Any:
+    """`signal.signal`, which would otherwise drop our handler when the job restores the default."""
+    if number != signal.SIGTERM:
+        return _set_handler(number, handler)
+    _disarm()
+    try:
+        return _set_handler(number, handler)
+    finally:
+        _arm()
+
+
+def _stop() -> None:
     _callbacks.clear()
-    handler = signal.getsignal(signal.SIGTERM)
-    if handler == signal.SIG_DFL:
-        faulthandler.unregister(signal.SIGTERM)
-    elif handler is not None and threading.current_thread() is threading.main_thread():
-        faulthandler.unregister(signal.SIGTERM)
-        signal.signal(signal.SIGTERM, handler)
+    _disarm()
+    _signal.signal = _set_handler
 
 
-def _after_fork() -> None:
-    global _pipe
-    _forget()
-    _pipe = None
+def _before_fork() -> None:
+    # A child starts with our handler. Its SIGTERM stays pending until it has the default again.
+    _forking.blocked = bool(_callbacks) and signal.SIGTERM not in signal.pthread_sigmask(
+        signal.SIG_BLOCK, [signal.SIGTERM]
+    )
+
+
+def _unblock() -> None:
+    if _forking.blocked:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _after_fork_in_child() -> None:
+    global _sockets
+    if _callbacks:
+        _stop()
+    for end in _sockets or ():
+        end.close()
+    _sockets = None
+    _unblock()
 
 
 def before_termination(callback: Callable[[], None]) -> Callable[[], None]:
-    """Call back on SIGTERM, unless the job handles it. Returns the function that undoes this."""
-    global _pipe
-    if not hasattr(faulthandler, "register") or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    """Call `callback` before a SIGTERM that the job does not handle. Returns the undo function."""
+    global _sockets
+    if not hasattr(socket, "SO_PASSCRED"):
         return lambda: None
-    if _pipe is None:
-        _pipe = os.pipe()
-        os.set_blocking(_pipe[1], False)
-        threading.Thread(target=_watch, args=_pipe[:1], name="distprobe-term", daemon=True).start()
-    faulthandler.register(signal.SIGTERM, _pipe[1], all_threads=False)
+    if _sockets is None:
+        receiver, sender = _sockets = socket.socketpair()
+        receiver.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        # The job may have called socket.setdefaulttimeout.
+        receiver.setblocking(True)
+        sender.setblocking(False)
+        threading.Thread(target=_watch, args=[receiver], name="distprobe-term", daemon=True).start()
     _callbacks.append(callback)
+    _signal.signal = _set_handler_and_rearm
+    _arm()
 
     def undo() -> None:
         if _callbacks == [callback]:
-            _forget()
+            _stop()
         elif callback in _callbacks:
             _callbacks.remove(callback)
 
     return undo
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_unblock, after_in_child=_after_fork_in_child
+)

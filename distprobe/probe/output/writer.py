@@ -4,6 +4,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,12 +28,23 @@ FILE_ROWS = 50_000
 FILES_PER_FOLDER = 1000
 # How long the end of the job waits for a disk that does not answer.
 CLOSE_TIMEOUT = 30.0
+# The seconds to sleep before each further try of a write that raised an OSError.
+RETRY_PAUSES = (0.05, 0.5)
 _TICK = 1.0
-# How long the last flush waits for a device.
+# How long the last flush waits for rows that are still on the GPU.
 _LAST_PATIENCE = 5.0
 # With so many rows waiting, the writer converts them without delay.
 _BUSY_ROWS = 10_000
 _PARQUET = parquet_options(SHARDS)
+
+
+def _retried(write: Callable[[], None]) -> None:
+    """Call `write`, and again after a pause if it fails: network file systems have brief faults."""
+    for pause in RETRY_PAUSES:
+        with suppress(OSError):
+            return write()
+        time.sleep(pause)
+    return write()
 
 
 class Writer:
@@ -54,26 +66,30 @@ class Writer:
         self._release_wanted = False
         self._tables: list[pa.Table] = []
         self._n_files = 0
+        self._file_id = uuid.uuid4().hex[:8]
+        # The checkpoints that have `saved_param` rows, as the run names them.
+        self.checkpoints: set[str] = set()
         self._non_finite: set[tuple[str, str]] = set()
         self._started = self._flushed = time.monotonic()
         self._alerted = float("-inf")
         self._wake = threading.Event()
         self._flush_wanted = False
         self._stopping = False
-        # Other file access, done on every tick. It returns whether it needs the next one sooner.
+        # Called on every tick, for other file access. It returns True to have the next tick sooner.
         self.chore: Callable[[], bool] = lambda: False
         self._tick = _TICK
         self._thread = threading.Thread(target=self._run, name="distprobe-writer", daemon=True)
-        self._write_record()
+        _retried(self._write_record)
         self._thread.start()
 
     def step_ended(self) -> None:
+        """Start copying the step's rows to the host, and wake the thread if they cannot wait."""
         self._recorder.seal()
         if self._flight or self._recorder.n_rows >= _BUSY_ROWS:
             self._wake.set()
 
     def flush_soon(self, release: bool = False) -> None:
-        """Write without waiting for the interval. `release`: what the flight recorder holds too."""
+        """Write without waiting for the interval. With `release`, empty the flight recorder too."""
         self._release_wanted |= release
         self._flush_wanted = True
         self._wake.set()
@@ -86,36 +102,45 @@ class Writer:
         self._thread.join(timeout)
         if self._thread.is_alive():
             self._errors.warn("stuck", f"{self._folder.root} did not answer in {timeout:g} s")
-            lost = self._recorder.n_rows + sum(map(len, self._tables))
-            self._recorder.drop(lost, "the job ended before they could be written")
+            self._drop_unwritten()
         return not self._thread.is_alive()
 
+    def _drop_unwritten(self) -> None:
+        if lost := self._recorder.n_rows + sum(map(len, self._tables)):
+            self._recorder.drop(lost, "the job ended before they could be written")
+
     def _run(self) -> None:
-        stopping = False
-        while not stopping:
+        while not self._stopping:
             self._wake.wait(self._tick)
             self._wake.clear()
-            stopping, wanted, self._flush_wanted = self._stopping, self._flush_wanted, False
-            now = time.monotonic()
-            interval = min(max((now - self._started) / 10, FIRST_INTERVAL), LAST_INTERVAL)
-            due = stopping or wanted or now - self._flushed >= interval - _TICK
-            if self._collect(seal=due) and now - self._alerted >= interval:
-                due, self._alerted = True, now
-            if due or sum(map(len, self._tables)) >= FILE_ROWS:
-                self._write_shard()
-            self._attempt("answer distprobe steer", self._do_chore)
-            if stopping and self._recorder.n_rows:
-                self._recorder.drop(
-                    self._recorder.n_rows, "the job ended before they could be read"
-                )
-            if due:
-                self._flushed = now
-                self._attempt("write the rank's record", self._write_record)
+            if not self._stopping:
+                self._attempt("write rows", self._write_if_due)
+        # Each part stands alone, so that the record says how the job ended whatever else fails.
+        self._attempt("write rows", lambda: self._collect(seal=True))
+        self._attempt("write rows", lambda: self._write_shard(last=True))
+        self._attempt("answer distprobe steer", self._do_chore)
+        self._drop_unwritten()
+        self._attempt("write the rank's record", lambda: _retried(self._write_record))
 
-    def _attempt(self, doing: str, action: Callable[[], None]) -> bool:
+    def _write_if_due(self) -> None:
+        wanted, self._flush_wanted = self._flush_wanted, False
+        now = time.monotonic()
+        interval = min(max((now - self._started) / 10, FIRST_INTERVAL), LAST_INTERVAL)
+        due = wanted or now - self._flushed >= interval - _TICK
+        if self._collect(seal=due) and now - self._alerted >= interval:
+            due, self._alerted = True, now
+        if due or sum(map(len, self._tables)) >= FILE_ROWS:
+            self._write_shard(last=False)
+        self._attempt("answer distprobe steer", self._do_chore)
+        if due:
+            self._flushed = now
+            self._attempt("write the rank's record", lambda: _retried(self._write_record))
+
+    def _attempt(self, doing: str, action: Callable[[], object]) -> bool:
+        """Call `action`, and report whatever it raises, since nothing may end this thread."""
         try:
             action()
-        except Exception as error:
+        except BaseException as error:
             self._errors.report_later(doing, error)
             return False
         return True
@@ -124,9 +149,9 @@ class Writer:
         self._tick = _TICK / 20 if self.chore() else _TICK
 
     def _collect(self, seal: bool) -> bool:
-        """Take the recorder's rows. Returns whether they show a breakage that is new."""
+        """Take the recorder's rows. Returns whether they hold a new NaN, Inf or spike."""
         known, alarms = len(self._non_finite), []
-        # A job that dies is a breakage too.
+        # When a job dies, the steps that the flight recorder holds are the ones of interest.
         release = self._release_wanted or self._record.status in ("failed", "terminated")
         self._release_wanted = False
         patience = _LAST_PATIENCE if self._stopping else _TICK if seal else 0.0
@@ -160,8 +185,11 @@ class Writer:
             return []
 
     def _accept(self, finished: list[Finished]) -> None:
-        for table in (rows.table for rows in finished if len(rows.table)):
-            self._tables.append(table)
+        tables = [rows.table for rows in finished if len(rows.table)]
+        self._tables += tables
+        for table in tables:
+            saved = table["slot"].filter(pc.equal(table["kind"], "saved_param"))
+            self.checkpoints.update(saved.unique().to_pylist())
             counts = pc.add(table["n_nan"], table["n_inf"])
             if pc.max(counts).as_py():
                 bad = table.select(["kind", "name"]).filter(pc.greater(counts, 0))
@@ -171,34 +199,37 @@ class Writer:
             self._recorder.budget.written += write_tensors(self._folder, tensors)
 
         if tensors := [piece for rows in finished for piece in rows.tensors]:
-            self._attempt("write whole tensors", write)
+            self._attempt("write whole tensors", lambda: _retried(write))
 
-    def _write_shard(self) -> None:
+    def _write_shard(self, last: bool) -> None:
+        """Write the converted rows as one file. If that fails, they wait for the next flush."""
         if not self._tables:
             return
-        record = self._record
-        table = pa.concat_tables(self._tables).replace_schema_metadata(footer(self._folder.run_id))
+        record, n_rows = self._record, sum(map(len, self._tables))
+        # Every try has the same name, so a rename that only seemed to fail doubles no row.
+        name = f"a{record.attempt}-r{record.rank}-{self._n_files:06d}-{self._file_id}.parquet"
         group = f"{self._n_files // FILES_PER_FOLDER:03d}"
-        name = (
-            f"a{record.attempt}-r{record.rank}-{self._n_files:06d}-{uuid.uuid4().hex[:8]}.parquet"
-        )
         path = self._folder.rank_shards(record.attempt, record.rank) / group / name
 
         def write() -> None:
             # A run that was deleted or unmounted is not made again without its run.json.
             self._folder.shards.stat()
             path.parent.mkdir(parents=True, exist_ok=True)
+            table = pa.concat_tables(self._tables).combine_chunks()
+            table = table.replace_schema_metadata(footer(self._folder.run_id))
             # In memory first: each small write to a Python file would take the GIL from the job.
-            pq.write_table(table.combine_chunks(), encoded := pa.BufferOutputStream(), **_PARQUET)
+            pq.write_table(table, encoded := pa.BufferOutputStream(), **_PARQUET)
             with atomic_path(path) as temporary:
                 temporary.write_bytes(encoded.getvalue())
 
-        if self._attempt("write a shard", write):
+        if self._attempt("write a shard", lambda: _retried(write)):
             self._n_files += 1
-            record.rows_written += len(table)
+            record.rows_written += n_rows
+        elif last or n_rows >= FILE_ROWS:
+            self._recorder.drop(n_rows, f"{self._folder.shards} cannot be written")
         else:
-            self._recorder.drop(len(table), f"{self._folder.shards} cannot be written")
-        self._tables = []
+            return
+        self._tables, self._file_id = [], uuid.uuid4().hex[:8]
 
     def _write_record(self) -> None:
         self._record.updated = time.time()

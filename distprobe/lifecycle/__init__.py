@@ -1,0 +1,1 @@
+"""What happens around a job, with no need of torch: naming its run, and merging it afterwards."""
