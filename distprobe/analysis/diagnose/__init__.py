@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Rule, RuleContext
-from distprobe.analysis.diagnose.findings import Diagnosis, Finding, Skipped
+from distprobe.analysis.diagnose.empty import has_ended, why_empty
+from distprobe.analysis.diagnose.findings import NO_ROWS_YET, Diagnosis, Finding, Skipped
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError, DistprobeError, suggest
@@ -66,11 +67,21 @@ def fold(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(roots, key=lambda f: 0 if f.severity == "error" else 1 + line[f.rule]))
 
 
+def _nothing_captured(context: RuleContext) -> str | None:
+    if context.kinds or not context.coverage or not has_ended(context.coverage[-1]):
+        return None
+    return why_empty(context.coverage[-1])
+
+
 def _notes(context: RuleContext) -> Iterator[str]:
     if not context.kinds:
-        yield "the run has no rows yet"
+        if not _nothing_captured(context):
+            yield NO_ROWS_YET
     elif not context.has_shards:
         yield "the shards are gone, so this is from the summary alone"
+    elif context.coverage and has_ended(last := context.coverage[-1]):
+        if not any(rank.rows for rank in last.ranks):
+            yield f"attempt {last.attempt} has no rows: {why_empty(last)}"
     if len(context.coverage) > 1:
         yield f"{len(context.coverage)} attempts; each step is read from its latest attempt"
     for attempt in context.coverage[-1:]:
@@ -97,9 +108,9 @@ def _apply(
             found.append(replace(finding, rule=rule.name, causes=finding.causes or rule.causes))
         lacking = rule.needs(context) if callable(rule.needs) else context.lacks(rule.needs)
     except Exception as error:
-        # DuckDB turns Ctrl-C during a query into a RuntimeError.
-        if isinstance(error.__context__, KeyboardInterrupt):
-            raise error.__context__ from None
+        # DuckDB turns Ctrl-C during a query into a RuntimeError, often with no cause attached.
+        if isinstance(error.__context__, KeyboardInterrupt) or str(error) == "Query interrupted":
+            raise KeyboardInterrupt from None
         kind = "" if isinstance(error, DistprobeError) else f"{type(error).__name__}: "
         cause = kind + str(error).strip().partition("\n")[0]
         return found, Skipped(rule.name, "its error to be fixed", cause)
@@ -113,4 +124,4 @@ def diagnose(run: Reader, thresholds: Mapping[str, Any] | None = None) -> Diagno
         results = [_apply(rule, context, checked) for rule in RULES]
     findings = fold(finding for found, _ in results for finding in found)
     skipped = tuple(reason for _, reason in results if reason)
-    return Diagnosis(findings, skipped, tuple(_notes(context)))
+    return Diagnosis(findings, skipped, tuple(_notes(context)), _nothing_captured(context))

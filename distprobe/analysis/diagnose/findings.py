@@ -9,6 +9,7 @@ from typing import Any
 from distprobe.format.wording import shell_path
 
 _JSON_KEYS = ("rule", "severity", "step", "ranks", "kind", "name", "message")
+NO_ROWS_YET = "the run has no rows yet"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Diagnosis:
     skipped: tuple[Skipped, ...]
     # What limits the diagnosis: a job that is still running, several attempts, lost rows.
     notes: tuple[str, ...] = ()
+    # If the job has ended and the run has no rows, the reason.
+    nothing_captured: str | None = None
 
     @property
     def failed(self) -> tuple[Skipped, ...]:
@@ -68,8 +71,10 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        """True if no finding is an error and no rule failed."""
-        return not self.failed and all(finding.severity != "error" for finding in self.findings)
+        """True if no finding is an error, no rule failed, and the job did not end with no rows."""
+        if self.failed or self.nothing_captured:
+            return False
+        return all(finding.severity != "error" for finding in self.findings)
 
     def as_json(self) -> dict[str, Any]:
         """What `distprobe diagnose --json` prints."""
@@ -83,4 +88,5 @@ class Diagnosis:
                 | ({"error": each.error} if each.error else {})
                 for each in self.skipped
             ],
+            **({"nothing_captured": self.nothing_captured} if self.nothing_captured else {}),
         }

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from distprobe.analysis.diagnose import THRESHOLDS, Diagnosis, Finding, check_thresholds, diagnose
+from distprobe.analysis.diagnose.findings import NO_ROWS_YET
 from distprobe.analysis.reader import read_run
 from distprobe.cli.output import WIDTH, print_json, printable, say
 from distprobe.format.errors import ConfigError
@@ -66,9 +67,15 @@ def _print(diagnosis: Diagnosis, path: str) -> None:
     if diagnosis.failed:
         failures = count(len(diagnosis.failed), "rule")
         say(f"incomplete: {failures} could not run; the others found {totals}", "bold red")
-    else:
-        say(totals if diagnosis.findings else "no findings", "bold")
-    _print_under("failed", (f"{each.rule}: {each.error}" for each in diagnosis.failed))
+        _print_under("failed", (f"{each.rule}: {each.error}" for each in diagnosis.failed))
+    elif diagnosis.findings:
+        say(totals, "bold")
+    elif not diagnosis.nothing_captured:
+        say("nothing to check" if NO_ROWS_YET in diagnosis.notes else "no findings", "bold")
+    if diagnosis.nothing_captured:
+        say("nothing was captured, so no tensor was checked", "bold red")
+        _print_under("why", [diagnosis.nothing_captured])
+        return
     _print_under("note", diagnosis.notes)
     rules = defaultdict(list)
     for skipped in diagnosis.skipped:
@@ -86,4 +93,4 @@ def run(args: argparse.Namespace) -> int:
         _print(diagnosis, args.run)
     if any(finding.severity == "error" for finding in diagnosis.findings):
         return 1
-    return 2 if diagnosis.failed else 0
+    return 0 if diagnosis.ok else 2

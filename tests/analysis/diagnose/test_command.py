@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import distprobe
 from distprobe.analysis.diagnose.rules import RULES
@@ -17,6 +18,7 @@ from distprobe.cli import main
 from distprobe.format.folder import create_folder
 from tests.analysis.runs import row, write_run
 from tests.cli.test_report import words
+from tests.probe.jobs import Toy, attach, train
 
 VALUES = np.linspace(-1, 1, 16)
 
@@ -78,7 +80,48 @@ def test_odd_names_and_paths_stay_text_in_the_printed_command(tmp_path, capsys):
 
 def test_a_run_with_no_rows_says_so(tmp_path, capsys):
     assert main(["diagnose", str(create_folder(tmp_path).root)]) == 0
-    assert "the run has no rows yet" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "the run has no rows yet" in printed and "no findings" not in printed
+
+
+def two_steps(run_dir, **keys):
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with attach(model, optimizer, run_dir, "grads", **keys):
+        train(model, optimizer)
+
+
+@pytest.mark.filterwarnings("ignore::distprobe.DistprobeWarning")
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [
+        ({"steps": 50}, "steps=50 selects none of the steps that ran, 0-1"),
+        ({"flight": 5}, "the flight recorder saw no NaN, Inf or spike, and so wrote no step"),
+    ],
+)
+def test_a_finished_run_with_no_rows_exits_2_and_says_why(tmp_path, capsys, keys, why):
+    two_steps(tmp_path, **keys)
+    assert main(["diagnose", str(tmp_path)]) == 2
+    printed = capsys.readouterr().out
+    assert why in printed and "no findings" not in printed
+    assert main(["diagnose", str(tmp_path), "--json"]) == 2
+    assert json.loads(capsys.readouterr().out)["nothing_captured"] == why
+    assert not distprobe.open_run(tmp_path).diagnose().ok
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_the_finding_of_a_crash_quotes_the_exception_and_its_line(tmp_path, steps):
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(ValueError) as raised, attach(model, optimizer, tmp_path, "grads"):
+        train(model, optimizer, steps)
+        raise ValueError("batch 7 is empty\nsecond line")
+    diagnosis = distprobe.open_run(tmp_path).diagnose()
+    (finding,) = diagnosis.findings
+    assert finding.message.startswith("rank 0 failed with ValueError: batch 7 is empty")
+    assert f"raised it at {__file__}:{raised.tb.tb_lineno}," in finding.evidence[0]
+    why = "the job failed before its first step: ValueError: batch 7 is empty"
+    assert diagnosis.nothing_captured == (None if steps else why)
 
 
 def break_rule(monkeypatch, name, find):

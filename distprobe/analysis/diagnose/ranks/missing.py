@@ -1,5 +1,6 @@
 """`missing_rank`: tells the rank that died or hung from the ranks that then waited for it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
@@ -8,6 +9,7 @@ from distprobe.analysis.coverage import Coverage
 from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.diagnose.ranks.progress import LastSeen, laggards, last_seen, places
+from distprobe.format.attempts import RankRecord
 from distprobe.format.wording import numbered
 
 _KILLED = "it was killed: out of memory, a lost node, a crash in native code; see its log and dmesg"
@@ -78,6 +80,18 @@ def _blame(ranks: Sequence[LastSeen], limits: Limits) -> tuple[Sequence[LastSeen
     return lost, "wrote rows that are not in the run", True
 
 
+def _exception(record: RankRecord | None) -> tuple[str, str]:
+    """The first line of the exception that ended a rank, and evidence of where it was raised."""
+    if record is None or not record.exception:
+        return "", ""
+    headline = record.exception.partition("\n")[0]
+    # In a chain of exceptions, its own frames are those just before its message.
+    trace = (record.exception_traceback or "").partition(f"\n{headline}")[0]
+    frames = re.findall(r'^  File "(.*)", line (\d+), in (.*)$', trace, re.MULTILINE)
+    place = "rank {} raised it at {}:{}, in {}".format(record.rank, *frames[-1]) if frames else ""
+    return headline, place
+
+
 def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterator[Finding]:
     selected = [rank for rank in attempt.ranks if rank.selected]
     if all(rank.status == "finished" and (rank.rows or not rank.rows_lost) for rank in selected):
@@ -96,11 +110,16 @@ def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterato
         steps += [each.rank.last_step for each in ranks if each.state in ("failed", "terminated")]
     step = max((step for step in steps if step is not None), default=None)
     hosts = {each.rank.record.host for each in blamed if each.rank.record}
+    # Ranks that fail later only report that the first one has gone.
+    earliest = min(blamed, key=lambda each: each.heard)
+    exception, raised_at = _exception(earliest.rank.record)
     yield finding(
         first.last | {"step": step, "attempt": attempt.attempt},
         "error" if certain and not restarted else "warning",
         f"{numbered('rank', numbers)} {fate}"
+        + (exception and f" with {exception}")
         + ("" if first.rank.last_step is None else f"; last seen at {first.place}"),
+        raised_at,
         *places(ranks),
         f"the host is {min(hosts)}" if len(hosts) == 1 else "",
         "a killed rank loses up to a minute of rows, so it may have got further" if lossy else "",
