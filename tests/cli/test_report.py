@@ -95,11 +95,14 @@ def test_it_lists_checkpoints_and_config_from_the_summary_alone(tmp_path):
     schema = CHECKPOINTS.with_metadata(footer(folder.run_id))
     table = pa.Table.from_pylist([{"attempt": 0, **each} for each in checked], schema)
     pq.write_table(table, folder.checkpoint_table)
+    os.utime(folder.checkpoint_table, (0, 86400 + 3660))
     main(["show", str(tmp_path)])
     shutil.rmtree(folder.shards)
     assert main(["report", str(tmp_path)]) == 0
     listed = words(tmp_path / "report.html", "checkpoints")
-    assert "c0 0 0 1 ✓ matches c1 0 1 1 ✗ differs in 1 tensor: <w> c2 0 2 0 ✗ damaged" in listed
+    when = "checked by 1970-01-02 01:01 UTC"
+    assert f"c0 0 0 1 ✓ matches {when} c1 0 1 1 ✗ differs in 1 tensor: <w> {when} c2" in listed
+    assert "c2 0 2 0 ✗ damaged" in listed
     assert listed.endswith("reads them: c3")
     assert "train.lr NaN" in words(tmp_path / "report.html", "config")
 

@@ -8,6 +8,10 @@ WITH steps AS (
     FROM steps WINDOW own AS (PARTITION BY kind, "column")
 )
 SELECT kind, id, "column", first, last, max(distance) AS distance, arg_max(step, distance) AS step,
-    max(list_position($statuses, status::VARCHAR)) - 1 AS status
+    max(list_position($statuses, status::VARCHAR)) - 1 AS status,
+    arg_max(tolerance, distance) AS tolerance,
+    -- The other run's history, under the names that layers.sql gives this run's.
+    max(rms_b) AS rms, arg_max(step, rms_b) AS rms_step, arg_max(mean_b, abs(mean_b)) AS mean,
+    min(rms_b) AS rms_low, arg_min(step, rms_b) AS rms_low_step
 FROM tensors JOIN pairs USING (kind, name, slot) JOIN columns USING (kind, step)
 GROUP BY kind, id, "column", first, last

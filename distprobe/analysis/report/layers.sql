@@ -7,11 +7,13 @@ SELECT id, layer_column AS "column",
     max((n_nan + n_inf) / nullif(numel, 0)) AS non_finite,
     arg_max(step, s.rms) AS rms_step, arg_min(step, s.rms) AS rms_low_step,
     arg_max(step, s.abs_max) AS abs_max_step,
+    max(rank_rms_max) AS rank_rms_max, arg_max(step, rank_rms_max) AS rank_rms_max_step,
+    min(rank_rms_min) AS rank_rms_min, arg_min(step, rank_rms_min) AS rank_rms_min_step,
     coalesce(min(step) FILTER (n_nan + n_inf > 0), min(step) FILTER (NOT replicas_agree)) AS bad_step,
-    -- The bits are named in data.js.
+    -- The bits are named in web/data.js.
     bit_or(1 | if(n_nan > 0, 2, 0) | if(n_inf > 0, 4, 0) | if(NOT replicas_agree, 8, 0)
         | if(NOT complete, 16, 0) | if(numel IS NULL AND complete, 32, 0)
         | if(s.layout = 'partial', 64, 0)) AS flags
-FROM latest s
+FROM report_rows s
 JOIN report_tensors USING (kind, name, slot, first_rank) JOIN report_columns USING (kind, step)
 GROUP BY id, layer_column

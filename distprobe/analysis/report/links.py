@@ -1,9 +1,12 @@
 """Which pictures show a finding."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from distprobe.analysis.diagnose.findings import Finding
+
+# The layout of each tensor that is drawn, by its kind and name.
+Layouts = Mapping[tuple[str | None, str | None], str]
 
 # The picture that shows a rule best. For a rule that is not here, it is the layers' heatmap.
 _BEST = {
@@ -24,11 +27,8 @@ _STATISTICS = {"overflow_risk": "abs_max", "not_updated": "zeros"}
 _RELATIVE = ("spike", "growth")
 
 
-def pictures_of(finding: Finding, drawn: Collection[tuple[str, str]], ranked: bool) -> list[str]:
-    """The pictures that have something of `finding`, best first.
-
-    `drawn` holds the kind and name of each tensor, and `ranked` is whether ranks are drawn.
-    """
+def pictures_of(finding: Finding, drawn: Layouts, ranked: bool) -> list[str]:
+    """The pictures that have something of `finding`, best first. `ranked` if ranks are drawn."""
     has_kind = any(kind == finding.kind for kind, _ in drawn)
     best = _BEST.get(finding.rule, "layers")
     offered = {
@@ -42,11 +42,24 @@ def pictures_of(finding: Finding, drawn: Collection[tuple[str, str]], ranked: bo
     return found or ["curves"]
 
 
-def view_of(finding: Finding) -> dict[str, Any]:
-    """What main.js needs to turn the pictures to `finding`."""
+def _statistic(finding: Finding, drawn: Layouts) -> str:
+    """The statistic that the finding's rule measured."""
+    if finding.rule != "spike":
+        return _STATISTICS.get(finding.rule, "rms")
+    # A spike is in one of three statistics, and only its evidence says in which.
+    measured = finding.evidence[0]
+    if "never below" in measured:
+        return "rank_rms_min"
+    if "its abs_max" in measured:
+        return "abs_max"
+    return "rank_rms_max" if drawn.get((finding.kind, finding.name)) == "local" else "rms"
+
+
+def view_of(finding: Finding, drawn: Layouts) -> dict[str, Any]:
+    """What web/findings.js needs to turn the pictures to `finding`."""
     place = ("step", "ranks", "kind", "name", "slot", "first_rank")
     return {
         **{key: getattr(finding, key) for key in place},
-        "statistic": _STATISTICS.get(finding.rule, "rms"),
+        "statistic": _statistic(finding, drawn),
         "relative": finding.rule in _RELATIVE,
     }

@@ -2,7 +2,7 @@
 WITH logged AS (
     SELECT name AS curve, step, '' AS caveat,
         CASE WHEN sum(n_nan) > 0 THEN 'nan' WHEN sum(n_inf) > 0 THEN 'inf' ELSE avg(mean) END::DOUBLE AS value
-    FROM latest WHERE kind = 'logged' GROUP BY name, step
+    FROM report_rows WHERE kind = 'logged' GROUP BY name, step
 ), curves AS (
     SELECT DISTINCT curve FROM logged
     QUALIFY curve ILIKE '%loss%' OR NOT bool_or(curve ILIKE '%loss%') OVER ()

@@ -1,4 +1,4 @@
-"""Arrays of numbers as short text, which data.js reads back."""
+"""Arrays of numbers as short text, which web/data.js reads back."""
 
 import base64
 import zlib

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,27 @@ from distprobe.analysis.compare.result import Comparison
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.diagnose.findings import Diagnosis
 from distprobe.analysis.reader import Reader
-from distprobe.analysis.report.links import pictures_of, view_of
+from distprobe.analysis.report.attempts import (
+    attempt_of,
+    attempts_to_draw,
+    repeated_attempts,
+    select_rows,
+)
 from distprobe.analysis.report.parting import parting
 from distprobe.analysis.report.pictures import Data, curves, pictures
 from distprobe.format.ranges import format_numbers
 
 _SIZE_LIMIT = 19_500_000
-# How page.html begins.
+# How web/page.html begins.
 _SIGNATURE = b"<!doctype html>\n<!-- distprobe report -->"
 _MOST_FINDINGS = 100
-_SCRIPTS = ("data", "lines", "heatmap", "maps", "tensors", "parting", "main")
+# The share of the detail that goes to the pictures of an attempt whose steps were repeated.
+_EARLIER_DETAIL = 0.1
+# They are joined into one module, so each may use the names of the others.
+_SCRIPTS = (
+    *("data", "view", "charts", "lines", "scales", "cursor", "heatmap"),
+    *("findings", "maps", "table", "histogram", "tensor", "parting", "main"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class Contents:
 
 
 def _own_file(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return resources.files(__package__).joinpath("web").joinpath(name).read_text(encoding="utf-8")
 
 
 def _settings(value: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -73,12 +85,40 @@ def _script_json(data: Data) -> str:
 
 def _data(contents: Contents, detail: float) -> Data:
     run, findings = contents.run, contents.diagnosis.findings[:_MOST_FINDINGS]
-    named = [(f.kind, f.name, f.step) for f in findings]
-    data: Data = {**pictures(run, named, detail), "findings": [view_of(f) for f in findings]}
+    repeated = repeated_attempts(run)
+
+    def pictures_of(attempt: int | None, detail: float) -> Data:
+        first = None if attempt is None else repeated[attempt]
+        select_rows(run, attempt, first)
+        own = {n: f for n, f in enumerate(findings) if attempt_of(f, repeated) == attempt}
+        return {"attempt": attempt, "repeated_from": first, **pictures(run, own, detail)}
+
+    resumed = run.sql(
+        "SELECT attempt, step FROM latest_attempts"
+        " QUALIFY attempt != lag(attempt) OVER (ORDER BY step) ORDER BY step LIMIT 50"
+    )
+    (steps,) = run.sql("SELECT min(step) AS first, max(step) AS last FROM summary").to_pylist()
+    earlier = attempts_to_draw(findings, repeated)
+    data = {
+        **pictures_of(None, detail),
+        "earlier": [pictures_of(attempt, _EARLIER_DETAIL * detail) for attempt in earlier],
+        "name": contents.name,
+        "steps": steps,
+        "restarts": resumed.to_pylist(),
+    }
     if against := contents.against:
+        select_rows(against.run)
         distances = parting(against.comparison, detail) if against.comparison else {}
         data["against"] = {"name": against.name, "curves": curves(against.run), **distances}
     return data
+
+
+def _checked_by(run: Reader) -> datetime | None:
+    """When `distprobe merge` last wrote its checks of the checkpoints, whose rows hold no time."""
+    try:
+        return datetime.fromtimestamp(run.folder.checkpoint_table.stat().st_mtime, timezone.utc)
+    except OSError:
+        return None
 
 
 def _html(contents: Contents, data: Data) -> str:
@@ -87,18 +127,20 @@ def _html(contents: Contents, data: Data) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"numbers": format_numbers, "settings": _settings, "shell": shlex.join}
-    drawn = set(zip(data["tensors"]["kind"], data["tensors"]["name"], strict=True))
+    views = {n: view for each in (data, *data["earlier"]) for n, view in each["findings"].items()}
     plotly = resources.files("plotly").joinpath("package_data").joinpath("plotly.min.js")
     return environment.from_string(_own_file("page.html")).render(
         **vars(contents),
         findings=[
-            (finding, pictures_of(finding, drawn, bool(data["rank_grids"])))
-            for finding in contents.diagnosis.findings[:_MOST_FINDINGS]
+            (finding, views[number]["pictures"] if number in views else [])
+            for number, finding in enumerate(contents.diagnosis.findings[:_MOST_FINDINGS])
         ],
-        steps=run.sql("SELECT min(step) AS first, max(step) AS last FROM summary").to_pylist()[0],
+        steps=data["steps"],
+        earlier=[each["attempt"] for each in data["earlier"]],
         n_tensors=len(data["tensors"]["name"]),
         coverage=run.coverage(),
         checkpoints=run.sql(read_sql("report/checkpoints")).to_pylist(),
+        checked_by=_checked_by(run),
         unchecked=run.unchecked_checkpoints(),
         style=_own_file("page.css"),
         data=_script_json(data),

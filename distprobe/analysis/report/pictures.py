@@ -1,6 +1,6 @@
 """The numbers behind the report's pictures, thinned in DuckDB to a size that does not grow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distprobe.analysis.database import read_sql
+from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.reader import Reader
+from distprobe.analysis.report.links import pictures_of, view_of
 from distprobe.analysis.report.packing import numbers, pack, pack_grid
 
 Data = dict[str, Any]
@@ -20,6 +22,8 @@ _LAYER_CELLS = 250_000
 _RANK_CELLS = 400_000
 _HISTOGRAMS = 20_000
 _STRETCHES = 600
+# A run with no more rows than this leaves room for the histogram of every step.
+_SHORT_RUN = 100_000
 
 
 def _query(run: Reader, name: str, **params: Any) -> pa.Table:
@@ -43,7 +47,10 @@ def thin_curves(sql: Callable[..., pa.Table], points: str) -> list[Data]:
 
 def curves(run: Reader) -> Data:
     """Losses and global gradient norms by step."""
-    norms = f"SELECT kind AS curve, step, norm AS value, caveat FROM ({read_sql('grad_norm')})"
+    norms = (
+        "WITH latest AS NOT MATERIALIZED (FROM report_rows)"
+        f" SELECT kind AS curve, step, norm AS value, caveat FROM ({read_sql('grad_norm')})"
+    )
     return {
         "loss": thin_curves(run.sql, read_sql("report/losses")),
         "norm": thin_curves(run.sql, norms),
@@ -64,16 +71,18 @@ def _columns(run: Reader, column: str) -> dict[str, Data]:
     return {row["kind"]: row for row in found.to_pylist()}
 
 
-def _layers(run: Reader, tensors: pa.Table) -> list[Data]:
-    cells, grids = _query(run, "layers"), []
+def _by_layer(run: Reader, query: str, tensors: pa.Table) -> list[Data]:
+    """A grid of tensors by steps for each kind of which `query` gives cells."""
+    cells, grids = _query(run, query), []
     ids = np.asarray(cells["id"])
     for kind, columns in _columns(run, "layer_column").items():
         own = of_kind(tensors, kind)
         start, n = own["id"][0].as_py(), len(own)
         chosen = (ids >= start) & (ids < start + n)
-        shape = (n, len(columns["first"]))
-        packed = pack_grid(cells.filter(chosen), ids[chosen] - start, shape, skip=["id"])
-        grids.append({**columns, "start": start, "count": n, "cells": packed})
+        if chosen.any():
+            shape = (n, len(columns["first"]))
+            packed = pack_grid(cells.filter(chosen), ids[chosen] - start, shape, skip=["id"])
+            grids.append({**columns, "start": start, "count": n, "cells": packed})
     return grids
 
 
@@ -87,12 +96,12 @@ def _ranks(run: Reader, ranks: list[int]) -> list[Data]:
     return grids
 
 
-def _histograms(run: Reader, named: Sequence[tuple[Any, ...]]) -> Data:
-    kinds, names, steps = ([place[i] for place in named] for i in range(3))
+def _histograms(run: Reader, findings: Collection[Finding]) -> Data:
+    kinds, names, steps = ([getattr(f, key) for f in findings] for key in ("kind", "name", "step"))
     _query(run, "histograms", kinds=kinds, names=names, steps=steps)
     table = run.sql(
         "SELECT id, step, numel, n_zero, n_nan, n_inf, abs_max, loss_scale, hist_exp, hist_count,"
-        " len(hist_exp) AS length FROM latest JOIN report_histograms"
+        " len(hist_exp) AS length FROM report_rows JOIN report_histograms"
         " USING (kind, name, slot, first_rank, step) WHERE hist_exp IS NOT NULL ORDER BY id, step"
     )
     return {
@@ -110,8 +119,19 @@ def _tensor_list(tensors: pa.Table) -> Data:
     }
 
 
-def pictures(run: Reader, named: Sequence[tuple[Any, ...]], detail: float) -> Data:
-    """Everything that is drawn of one run. `named` holds each finding's kind, name and step."""
+def _finding(run: Reader, finding: Finding, tensors: pa.Table, ranked: bool) -> Data:
+    """Where `finding` is in the pictures. A spike also gets the sizes that it is measured from."""
+    places = tensors.select(["kind", "name", "layout"]).to_pylist()
+    drawn = {(each["kind"], each["name"]): each["layout"] for each in places}
+    view = view_of(finding, drawn) | {"pictures": pictures_of(finding, drawn, ranked)}
+    if finding.rule == "spike":
+        usual = _query(run, "usual", **{key: view[key] for key in ("kind", "step", "statistic")})
+        view["usual"] = pack(numbers(usual["usual"]))
+    return view
+
+
+def pictures(run: Reader, findings: Mapping[int, Finding], detail: float) -> Data:
+    """Everything that is drawn of the rows that `select_rows` chose, with `findings` by number."""
     coverage = run.coverage()
     records = [record for attempt in coverage for record in attempt.records]
     declared = dict.fromkeys(name for record in records for name in record.wrapped_names)
@@ -119,23 +139,23 @@ def pictures(run: Reader, named: Sequence[tuple[Any, ...]], detail: float) -> Da
     tensors = run.sql("FROM report_tensors ORDER BY id")
     ranks = sorted({r.rank for attempt in coverage for r in attempt.ranks if r.selected or r.rows})
     n_kinds = len(tensors["kind"].unique())
+    n_rows = run.sql("SELECT count(*) FROM report_rows")[0][0].as_py()
+    histograms = share(_HISTOGRAMS * detail, len(tensors), 40)
     _query(
         run,
         "columns",
         layers=share(_LAYER_CELLS * detail, len(tensors), MOST_COLUMNS),
         ranks=share(_RANK_CELLS * detail, len(ranks) * n_kinds, MOST_COLUMNS),
-        histograms=share(_HISTOGRAMS * detail, len(tensors), 40),
+        histograms=n_rows + 1 if n_rows <= _SHORT_RUN * detail else histograms,
     )
-    resumed = run.sql(
-        "SELECT attempt, step FROM latest_attempts"
-        " QUALIFY attempt != lag(attempt) OVER (ORDER BY step) ORDER BY step LIMIT 50"
-    )
+    rank_grids = _ranks(run, ranks) if len(ranks) > 1 else []
     return {
         "curves": curves(run),
-        "restarts": resumed.to_pylist(),
         "tensors": _tensor_list(tensors),
-        "layers": _layers(run, tensors),
-        "histograms": _histograms(run, named),
+        "layers": _by_layer(run, "layers", tensors),
+        "updates": _by_layer(run, "updates", tensors),
+        "histograms": _histograms(run, findings.values()),
         "ranks": ranks,
-        "rank_grids": _ranks(run, ranks) if len(ranks) > 1 else [],
+        "rank_grids": rank_grids,
+        "findings": {n: _finding(run, f, tensors, bool(rank_grids)) for n, f in findings.items()},
     }

@@ -6,7 +6,7 @@ WITH own AS (
         log2(greatest(rms, 1e-300)) + 0 * rms AS level,
         -- A few elements of a tensor say nothing about the rank that holds them.
         s.layout = 'global' AND n_shards > 1 AND numel < 16 AS tiny
-    FROM latest_shards s
+    FROM report_shards s
     JOIN report_tensors USING (kind, name, slot, first_rank) JOIN report_columns USING (kind, step)
 ), compared AS (
     SELECT *, if(tiny, 0, level - median(level) OVER (PARTITION BY id, step, call, piece)) AS ratio
@@ -21,13 +21,13 @@ WITH own AS (
     SELECT kind, rank, rank_column, min({step: step, id: id}) AS odd
     FROM (
         SELECT kind, name, slot, first_rank, step, unnest(odd_ranks) AS rank
-        FROM latest WHERE NOT replicas_agree
+        FROM report_rows WHERE NOT replicas_agree
     )
     JOIN report_tensors USING (kind, name, slot, first_rank) JOIN report_columns USING (kind, step)
     GROUP BY kind, rank, rank_column
 ), batches AS (
     SELECT step, rank, any_value(dp_rank) AS dp_rank, sum(hash(name, slot, call, fingerprint)) AS batch
-    FROM latest_shards WHERE kind = 'input' GROUP BY step, rank
+    FROM report_shards WHERE kind = 'input' GROUP BY step, rank
 ), copies AS (
     SELECT DISTINCT kind, rank, rank_column, true AS copied
     FROM (FROM batches QUALIFY count(DISTINCT dp_rank) OVER (PARTITION BY step, batch) > 1)
@@ -35,7 +35,7 @@ WITH own AS (
 )
 SELECT kind, rank, rank_column AS "column", far.ratio AS ratio,
     coalesce(broken.id, odd.id, far.id) AS tensor, coalesce(broken.step, odd.step, far.step) AS step,
-    -- The bits are named in data.js. A collective spreads a NaN, so those that come later are told
+    -- The bits are named in web/data.js. A collective spreads a NaN, so those that come later are told
     -- apart, within a pipeline stage: stages count `seq` separately.
     1 | coalesce(broken.flag, 0) | if(odd IS NULL, 0, 8) | if(copied, 256, 0) | if(
         [broken.step, broken.seq] > min([broken.step, broken.seq]) FILTER (broken IS NOT NULL)

@@ -12,7 +12,7 @@ WITH tensors AS (
     FROM (
         SELECT *, CASE WHEN n_nan > 0 THEN 'nan'::DOUBLE WHEN kind = 'logged' THEN mean ELSE rms END
             AS value
-        FROM latest WHERE kind != 'saved_param'
+        FROM report_rows WHERE kind != 'saved_param'
     )
     GROUP BY kind, name, slot, first_rank
 ), declared AS (

@@ -1,8 +1,21 @@
 import pytest
 
 from distprobe.cli import main
+from tests.analysis.report.browsing import program
 from tests.analysis.report.pages import HOSTILE, report, training_rows
 from tests.analysis.runs import write_run
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+FLAGS += ["--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="package")
+def browser():
+    path = program("chromium", "chromium", "chromium-browser")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS, timeout=300_000)
 
 
 @pytest.fixture(scope="package")

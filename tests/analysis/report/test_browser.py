@@ -1,9 +1,7 @@
 """The report in headless Chromium. Every page must load with no error and no request."""
 
 import io
-import os
-import shutil
-from contextlib import contextmanager
+import re
 from importlib.resources import files
 
 import numpy as np
@@ -12,37 +10,9 @@ from PIL import Image
 
 from distprobe.cli import main
 from distprobe.format.folder import create_folder
-from tests.analysis.report.pages import BASE, HOSTILE, LAYERS, report
+from tests.analysis.report.browsing import as_opened, labels, lines, opened, point_at, tip_at
+from tests.analysis.report.pages import BASE, HOSTILE, LAYERS, activation, report
 from tests.analysis.runs import row
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-FLAGS += ["--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        required = "chromium" in os.environ.get("DISTPROBE_REQUIRE", "").replace(" ", "").split(",")
-        (pytest.fail if required else pytest.skip)("there is no chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS, timeout=300_000)
-
-
-@contextmanager
-def opened(browser, path):
-    page, problems = browser.new_page(viewport={"width": 1280, "height": 900}), []
-    page.set_default_timeout(120_000)
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("request", lambda request: problems.append(request.url))
-    page.goto(path.as_uri())
-    page.locator("body[data-ready]").wait_for()
-    yield page
-    page.close()
-    assert [text for text in problems if not text.startswith(("data:", "blob:"))] == [path.as_uri()]
 
 
 @pytest.fixture(scope="module")
@@ -53,35 +23,12 @@ def broken_page(browser, broken):
 
 @pytest.fixture
 def page(broken_page):
-    yield broken_page
-    broken_page.keyboard.press("Escape")
-
-
-def labels(page, section):
-    return page.locator(f"#{section} .by-step .ytick text").all_text_contents()
-
-
-def point_at(page, section, row, column):
-    """Move the mouse to a heatmap's cell."""
-    plot = page.locator(f"#{section} .by-step")
-    plot.evaluate("node => node.scrollIntoView({block: 'center'})")
-    rows, columns = plot.evaluate("node => [node.data[0].z.length, node.data[0].z[0].length]")
-    box = plot.locator(".nsewdrag").bounding_box()
-    x = box["x"] + box["width"] * (column + 0.5) / columns
-    y = box["y"] + box["height"] * (row + 0.5) / rows
-    page.mouse.move(x, y)
-    return x, y
-
-
-def tip_at(page, section, row, column, expected):
-    point_at(page, section, row, column)
-    page.locator("#tip", has_text=expected).wait_for()
-    return page.inner_text("#tip")
+    return as_opened(broken_page)
 
 
 def test_findings_come_first_and_lead_to_their_cell(page):
     sections = page.locator("main > section").evaluate_all("all => all.map(s => s.id)")
-    assert sections[:2] == ["findings", "curves"]
+    assert sections[:3] == ["verdict", "findings", "curves"]
     finding = page.locator("article", has=page.locator("h3", has_text="non_finite")).first
     page.select_option("#layer-kind", "grad")
     finding.get_by_text("By layer").click()
@@ -161,6 +108,33 @@ def test_against_says_where_the_runs_part(page):
     assert "loss (healthy)" in page.locator("#loss .legendtext").all_text_contents()
 
 
+def test_the_tolerance_is_the_one_that_compare_prints(page, broken, healthy, capsys):
+    main(["compare", str(broken.parent), str(healthy.parent)])
+    printed = re.search(r"distance (\S+), tolerance (\S+),", capsys.readouterr().out).groups()
+    drawn = lines(page, "#distance")
+    assert tuple(f"{drawn[name][5]:.2g}" for name in ("layers.4", "its tolerance")) == printed
+    assert "there is {}, and the tolerance {}.".format(*printed) in page.inner_text("#parting")
+
+
+def test_a_cell_of_the_comparison_opens_both_histories(page):
+    page.mouse.click(*point_at(page, "parting", 4, 5))
+    page.locator("dialog[open] #histogram-note", has_text="step 5:").wait_for()
+    drawn = lines(page, "#history")
+    values = np.array([activation(5, rank, 4) for rank in range(3)])
+    for name, factors in (("rms", [[1], [1000], [1]]), ("rms (healthy)", 1)):
+        assert list(drawn[name]) == list(range(12))
+        assert drawn[name][5] == pytest.approx(np.sqrt(((values * factors) ** 2).mean()), rel=2e-4)
+
+
+def test_a_diverged_pair_of_sound_runs_opens_with_its_verdict_and_no_green(browser, tmp_path):
+    a, b = (report(tmp_path / name, [row(BASE * n)]) for name, n in (("a", 1), ("b", 2)))
+    assert main(["report", str(a.parent), "--against", str(b.parent)]) == 0
+    with opened(browser, a) as page:
+        assert page.inner_text("main").startswith("Against b: diverged, from step 0, in grad w.")
+        assert "Nothing looks wrong" not in page.inner_text("main")
+        assert page.locator(".sound").count() == 0
+
+
 def test_a_healthy_run_says_so(browser, healthy):
     with opened(browser, healthy) as page:
         assert "No findings." in page.inner_text("#findings")
@@ -199,13 +173,16 @@ def test_a_run_with_no_rows_opens(browser, tmp_path):
     assert main(["report", str(create_folder(tmp_path).root)]) == 0
     with opened(browser, tmp_path / "report.html") as page:
         assert "No tensors were captured." in page.inner_text("#layers")
+        assert "needs the updates and params probes" in page.inner_text("#updates")
 
 
 SWATCHES = """
+const factors = FACTOR_COLOURS.map(([at, colour]) => `${colour} ${100 * at}%`);
 const states = [...new Set(Object.values(STATES).map(([, colour]) => colour))];
 const strip = (paint) => `<div style="height:10px;width:100px;background:${paint}"></div>`;
 document.body.style.margin = 0;
-document.body.innerHTML = [`linear-gradient(to right, ${SCALE})`, ...states].map(strip).join("");
+const scales = [SCALE, factors].map((stops) => `linear-gradient(to right, ${stops})`);
+document.body.innerHTML = [...scales, ...states].map(strip).join("");
 return states.length;
 """
 
@@ -222,13 +199,13 @@ def cielab(pixels):
 @pytest.mark.parametrize("vision", ["none", "protanopia", "deuteranopia", "tritanopia"])
 def test_no_state_looks_like_a_value_or_like_another_to_any_reader(browser, vision):
     own = files("distprobe.analysis.report")
-    script = "".join((own / name).read_text() for name in ("lines.js", "heatmap.js"))
+    script = "".join((own / "web" / name).read_text() for name in ("charts.js", "scales.js"))
     with browser.new_page() as page:
         n_states = page.evaluate(f"() => {{{script}{SWATCHES}}}")
         emulation = page.context.new_cdp_session(page)
         emulation.send("Emulation.setEmulatedVisionDeficiency", {"type": vision})
         seen = cielab(Image.open(io.BytesIO(page.screenshot())))
-    scale, states = seen[5, 1:99], seen[15 : 10 * n_states + 15 : 10, 50]
+    scale, states = seen[[5, 15], 1:99].reshape(-1, 3), seen[25 : 10 * n_states + 25 : 10, 50]
     for index, state in enumerate(states):
         others = np.concatenate([scale, np.delete(states, index, 0)])
         assert np.linalg.norm(others - state, axis=1).min() > 15, index

@@ -1,8 +1,12 @@
 """The numbers in a report, against NumPy on the tensors."""
 
+import re
+
 import numpy as np
 import pytest
 
+from distprobe.analysis.diagnose import diagnose
+from distprobe.analysis.reader import read_run
 from distprobe.analysis.report import page, pictures
 from distprobe.analysis.report.packing import pack
 from tests.analysis.report.pages import (
@@ -77,6 +81,7 @@ def test_thinning_keeps_every_spike_dip_and_nan_with_its_step(tmp_path, monkeypa
     monkeypatch.setattr(pictures, "MOST_COLUMNS", 8)
     monkeypatch.setattr(pictures, "_STRETCHES", 8)
     monkeypatch.setattr(pictures, "_HISTOGRAMS", 2)
+    monkeypatch.setattr(pictures, "_SHORT_RUN", 0)
     factors = {13: 1e4, 14: np.nan, 31: 1e-6, 58: 1e3, 77: np.inf}
     rows = []
     for step in range(80):
@@ -140,6 +145,61 @@ def test_a_repeated_step_is_drawn_from_its_last_attempt(tmp_path):
     norms = data["curves"]["norm"][0]["values"]
     np.testing.assert_allclose(norms / np.linalg.norm(BASE), [1, 1, 2, 2, 2])
     assert data["restarts"] == [{"attempt": 1, "step": 2}]
+    (earlier,) = data["earlier"]
+    assert (earlier["attempt"], earlier["repeated_from"]) == (0, 2)
+    np.testing.assert_allclose(earlier["curves"]["norm"][0]["values"], [np.linalg.norm(BASE)] * 4)
+
+
+def test_the_most_recent_repeated_attempts_are_drawn_from_shortly_before_the_restart(tmp_path):
+    rows = [row(BASE, step=step) for step in range(70)]
+    rows += [row(BASE, step=step, attempt=1) for step in range(65, 71)]
+    data = data_of(report(tmp_path / "once", rows))
+    assert data["earlier"][0]["layers"][0]["first"] == list(range(15, 70))
+    data = data_of(report(tmp_path / "often", [row(BASE, attempt=n) for n in range(7)]))
+    assert [each["attempt"] for each in data["earlier"]] == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("statistic", ["rank_rms_max", "rank_rms_min", "abs_max", "rms"])
+def test_a_spike_is_drawn_by_the_measure_and_the_factor_of_its_finding(tmp_path, statistic):
+    rows = []
+    for step in range(40):
+        # The size drifts, so that its recent median is not that of the whole run.
+        values = np.random.default_rng(step).normal(1, 0.01, 4096) * 1.05**step
+        odd = values.copy()
+        if step == 30 and statistic == "abs_max":
+            odd[0] *= 100
+        elif step == 30:
+            odd *= 1e-3 if statistic == "rank_rms_min" else 500
+        if statistic == "rms":
+            rows += sharded(odd[:64], [32], step=step)
+        else:
+            own = {"step": step, "kind": "activation", "name": "a"}
+            rows += [
+                row(values[:64], rank=0, **own),
+                row(odd if step == 30 else odd[:64], rank=1, **own),
+            ]
+    data = data_of(report(tmp_path, rows))
+    findings = diagnose(read_run(tmp_path)).findings
+    number, spike = next((n, f) for n, f in enumerate(findings) if f.rule == "spike")
+    view = data["findings"][str(number)]
+    assert view["statistic"] == statistic
+    drawn = cells_of(data["layers"], spike.kind)[1][statistic][0, 30] / view["usual"][0]
+    assert drawn == pytest.approx(float(re.search(r"to (\S+) times", spike.message)[1]), rel=5e-3)
+
+
+def test_update_over_weight_is_of_whole_tensors_at_one_step(tmp_path):
+    rows = []
+    for step in range(2):
+        weights = {"w": BASE * (1 + step), "bias": BASE * step}
+        for seq, (name, weight) in enumerate(weights.items()):
+            own = {"step": step, "name": name, "seq": seq}
+            rows += sharded(weight, [3], kind="param", **own)
+            pieces = sharded(BASE[::-1] / 1000, [3], kind="update", **own)
+            rows += pieces[:1] if (step, name) == (1, "w") else pieces
+    _, cells = cells_of(data_of(report(tmp_path, rows))["updates"], "update")
+    np.testing.assert_allclose(cells["ratio"], [[1e-3, np.nan], [np.nan, 1e-3]], rtol=2e-4)
+    # A piece of an update is missing, which is not the same as a weight of zero.
+    assert np.argwhere(np.isnan(cells["flags"])).tolist() == [[0, 1]]
 
 
 def test_a_page_past_the_limit_is_thinned_further(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 // Reads the numbers that are embedded in the page, and puts them into words.
 
-// The bits of a cell's `flags`, as layers.sql and ranks.sql set them.
+// The bits of a cell's `flags`, as layers.sql, ranks.sql and updates.sql set them.
 const FLAG = {
   captured: 1, nan: 2, inf: 4, differs: 8, incomplete: 16, absent: 32, partial: 64,
   later: 128, copied: 256,
@@ -40,10 +40,18 @@ function tensorLabel({ name, slot, first_rank }) {
   return name + (slot ? ` [${slot}]` : "") + (first_rank ? ` @${first_rank}` : "");
 }
 
-const tensors = data.tensors.name.map((_, id) => {
-  const tensor = Object.fromEntries(Object.entries(data.tensors).map(([key, all]) => [key, all[id]]));
-  return { ...tensor, id, label: tensorLabel(tensor) };
-});
+// The pictures of each step's latest attempt, then those of attempts whose steps were repeated.
+const attempts = [data, ...data.earlier];
+for (const own of attempts) {
+  const columns = Object.entries(own.tensors);
+  own.tensors = own.tensors.name.map((_, id) => {
+    const tensor = Object.fromEntries(columns.map(([key, all]) => [key, all[id]]));
+    const label = tensorLabel(tensor);
+    return { ...tensor, id, label, key: `${tensor.kind}:${label}` };
+  });
+}
+
+const gridOf = (grids, kind) => grids.find((grid) => grid.kind === kind);
 
 function figure(value) {
   if (Number.isNaN(value)) return "–";
@@ -54,6 +62,8 @@ function figure(value) {
 }
 
 const percent = (share) => (share === 0 ? "0%" : `${Number((100 * share).toPrecision(3))}%`);
+const times = (ratio) => `×${ratio >= 999.5 && ratio < 1e9 ? whole(Number(ratio.toPrecision(3))) : figure(ratio)}`;
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const whole = (n) => n.toLocaleString("en-US");
 const counted = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
 
@@ -96,9 +106,4 @@ function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
   return node;
-}
-
-function fillSelect(select, values, chosen) {
-  select.replaceChildren(...values.map((value) => new Option(value, value)));
-  if (values.includes(chosen)) select.value = chosen;
 }
