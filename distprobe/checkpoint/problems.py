@@ -1,5 +1,7 @@
 """What can be wrong with a checkpoint."""
 
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,9 +38,26 @@ class Unreadable(InputError):
         self.problem = problem
 
     def at(self, path: str) -> Problem:
-        # A file in a format that is not read here may well be sound.
-        severity = "warning" if self.problem == "unsupported" else "error"
-        return Problem(self.problem, path, str(self), severity=severity)
+        return Problem(self.problem, path, str(self))
+
+
+class Unsupported(Unreadable):
+    """Raised for tensors in a form that no reader opens. The file may well be sound."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("unsupported", f"{reason}, so its tensors were not checked")
+        self.reason = reason
+
+    def at(self, path: str) -> Problem:
+        return Problem(self.problem, path, str(self), severity="warning")
+
+
+class OverLimit(Unreadable):
+    """Raised for a pickle that would take too much time or memory to read."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("corrupt", f"{reason}; save the tensors apart from other data")
+        self.reason = reason
 
 
 def corrupt(found: str) -> Unreadable:
@@ -50,7 +69,7 @@ def truncated(found: str) -> Unreadable:
 
 
 def unsupported(found: str) -> Unreadable:
-    return Unreadable("unsupported", f"{found}, so its tensors were not read; save it again")
+    return Unsupported(found)
 
 
 @contextmanager
@@ -67,10 +86,15 @@ def parsing(what: str) -> Iterator[None]:
         LookupError,
         AttributeError,
         ArithmeticError,
+        EOFError,
+        zipfile.BadZipFile,
+        zlib.error,
     ) as error:
         raise corrupt(f"{what} is malformed ({str(error)[:80]})") from None
     except RecursionError:
         raise corrupt(f"{what} is nested too deeply") from None
+    except MemoryError:
+        raise OverLimit(f"{what} does not fit in memory") from None
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import pickletools
 import random
 import struct
 import subprocess
@@ -12,6 +13,8 @@ import sys
 import zipfile
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,13 +22,16 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from distprobe.checkpoint.diff.compare import diff, read_side
+from distprobe.checkpoint.formats import pickle_size
 from distprobe.checkpoint.formats.pickles import read_pickle
+from distprobe.checkpoint.formats.section import InMemory
 from distprobe.checkpoint.problems import Unreadable
 from distprobe.checkpoint.read.contents import open_checkpoint
 from distprobe.checkpoint.verify.verdict import verify
 from distprobe.cli import main
 from distprobe.format.errors import InputError
 from tests.checkpoint.files import save, weights
+from tests.checkpoint.other_files import WRITERS, small, write_gguf
 
 # Raise it for a long search: DISTPROBE_FUZZ=100 pytest tests/checkpoint/test_limits.py
 ROUNDS = 150 * int(os.environ.get("DISTPROBE_FUZZ", "1"))
@@ -58,6 +64,10 @@ def with_pickle(archive, edit, compression=zipfile.ZIP_STORED):
     return result.getvalue()
 
 
+def gguf_header(n_tensors, n_keys):
+    return b"GGUF" + struct.pack("<IQQ", 3, n_tensors, n_keys)
+
+
 def doubling(leaf, levels):
     for _ in range(levels):
         leaf = [leaf, leaf]
@@ -84,6 +94,10 @@ ABSURD = {
     "nested.pt": lambda: with_pickle(saved(0), lambda _: b")" + b"\x85" * 100_000 + b"."),
     "doubling.pt": lambda: saved(doubling(torch.zeros(1), 60)),
     "length.pt": lambda: with_pickle(saved(0), lambda _: b"\x8e" + struct.pack("<Q", 2**62)),
+    "strings.gguf": lambda: gguf_header(0, 1) + struct.pack("<Q1sIIQ", 1, b"k", 9, 8, 2**60),
+    "numbers.gguf": lambda: gguf_header(0, 1) + struct.pack("<Q1sIIQ", 1, b"k", 9, 0, 2**60),
+    "count.gguf": lambda: gguf_header(2**60, 0),
+    "shape.gguf": lambda: gguf_header(1, 0) + struct.pack("<Q1sIQIQ", 1, b"w", 1, 2**50, 0, 0),
     "deflated.pt": lambda: with_pickle(saved(0), lambda _: b"N" * 10**7, zipfile.ZIP_DEFLATED),
 }
 
@@ -132,6 +146,42 @@ def test_refusing_a_header_does_not_wait_for_torch(tmp_path):
 def test_pickles_that_would_exhaust_pythons_own_reader_are_harmless(tmp_path, data):
     (tmp_path / "a.pt").write_bytes(data)
     assert verify(tmp_path, "a").problems == ()
+
+
+def test_a_pickle_past_the_opcode_limit_is_refused_in_little_memory(tmp_path):
+    lists = b"\x80\x02" + b"]" * (pickle_size.MAX_OPCODES + 1) + b"."
+    (tmp_path / "weights.pkl").write_bytes(lists)
+    (tmp_path / "zipped.pt").write_bytes(with_pickle(saved(0), lambda _: lists))
+    (tmp_path / "replay.pkl").symlink_to("weights.pkl")
+    code = (
+        "import resource, sys, distprobe.cli as cli, distprobe.cli.commands.verify;"
+        "resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30));"
+        "sys.exit(cli.main(sys.argv[1:]))"
+    )
+    command = [sys.executable, "-c", code, "verify", tmp_path, "--json"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    problems = json.loads(done.stdout)["problems"]
+    assert [(p["path"], p["problem"]) for p in problems] == [
+        ("weights.pkl", "corrupt"),
+        ("zipped.pt", "corrupt"),
+        ("replay.pkl", "unsupported"),
+    ]
+    assert all("over 100,000,000 opcodes" in problem["message"] for problem in problems)
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_opcodes_are_counted_as_pickletools_counts_them(monkeypatch, protocol):
+    texts = ["a" * size for size in (0, 1, 255, 256, 9000)]
+    value = [weights(), texts, b"x" * 70_000, 2**3000, list(range(9000)), [None] * 70_000, 1.5]
+    data = pickle.dumps(value, protocol)
+    before_stop = sum(1 for _ in pickletools.genops(data)) - 1
+    section = InMemory(data + b"N" * 100).section()
+    monkeypatch.setattr(pickle_size, "_BUFFER", 1 << 17)
+    monkeypatch.setattr(pickle_size, "MAX_OPCODES", before_stop)
+    pickle_size.check_opcode_count(section)
+    monkeypatch.setattr(pickle_size, "MAX_OPCODES", before_stop - 1)
+    with pytest.raises(Unreadable, match="opcodes"):
+        pickle_size.check_opcode_count(section)
 
 
 PLAIN_DATA = st.recursive(
@@ -209,6 +259,46 @@ def test_a_mutated_checkpoint_gives_a_verdict_and_never_an_exception(tmp_path, k
     sound, draw, failed = file.read_bytes(), random.Random(0), 0
     for _ in range(ROUNDS):
         file.write_bytes(mutate(sound, draw))
+        failed += not verify(tmp_path, "x").ok
+    assert failed > ROUNDS // 3
+
+
+def mutated_member(data, draw):
+    """An archive with sound checksums, and one member changed."""
+    result = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
+        wanted = ("config.json", "constants.pkl", ".npy")
+        chosen = draw.choice([name for name in old.namelist() if name.endswith(wanted)])
+        for info in old.infolist():
+            content = old.read(info)
+            if info.filename == chosen:
+                content = (mutated_text if chosen.endswith("json") else mutated_head)(content, draw)
+            new.writestr(info.filename, content, info.compress_type)
+    return result.getvalue()
+
+
+def mutated_head(data, draw):
+    return mutated_bytes(data[:300], draw) + data[300:]
+
+
+def _write_quantised(tensors, path):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    write_gguf(
+        path, {"a": (gguf.quantize(tensors["a"].numpy(), kind), kind), "b": np.ones(2, "f2")}
+    )
+
+
+_FUZZED = {**WRITERS, "w.gguf": _write_quantised, "w.npy": lambda t, path: np.save(path, t["b"])}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", _FUZZED)
+def test_a_mutated_file_of_another_format_gives_a_verdict(tmp_path, name):
+    _FUZZED[name](small(), file := tmp_path / name)
+    sound, draw, failed = file.read_bytes(), random.Random(0), 0
+    mutations = [mutated_bytes, mutated_member if zipfile.is_zipfile(file) else mutated_head]
+    for _ in range(ROUNDS):
+        file.write_bytes(draw.choice(mutations)(sound, draw))
         failed += not verify(tmp_path, "x").ok
     assert failed > ROUNDS // 3
 

@@ -73,7 +73,7 @@ def test_a_numpy_archive_is_checked_for_damage(tmp_path, verify):
     np.savez(file := tmp_path / "optimizer.npz", moments=moments.numpy())
     assert verify(tmp_path) == []
     flip_bit(tmp_path, moments)
-    assert verify(tmp_path) == [("corrupt", file.name, None)]
+    assert verify(tmp_path) == [("corrupt", file.name, "moments")]
     file.write_bytes(file.read_bytes()[:-30])
     assert verify(tmp_path) == [("truncated", file.name, None)]
 

@@ -39,7 +39,11 @@ class Change:
 
 @dataclass(frozen=True)
 class Difference:
-    """`files` are those without tensors that differ. They decide only if there are no tensors."""
+    """The result of a comparison.
+
+    `files` lists the files without tensors that differ, which decide only if there are no tensors.
+    `unread` lists the files whose tensors could not be read and whose bytes differ.
+    """
 
     identical: bool
     n_compared: int
@@ -48,6 +52,7 @@ class Difference:
     only_b: list[str]
     files: dict[str, list[str]]
     notes: list[str]
+    unread: list[str]
 
 
 def _from_manifest(path: Path, label: str) -> CheckpointRecord:
@@ -58,17 +63,21 @@ def _from_manifest(path: Path, label: str) -> CheckpointRecord:
     return CheckpointRecord(
         *(label, str(path), True),
         files=tuple(replace(f, path=f"{r.label}/{f.path}") for r in chosen for f in r.files),
-        tensors=tuple(replace(t, part=f"{r.label}/{t.part}") for r in chosen for t in r.tensors),
-        problems=tuple(problem for record in chosen for problem in record.problems),
+        tensors=tuple(
+            replace(t, part=f"{r.label}/{t.part}", file=f"{r.label}/{t.file}")
+            for r in chosen
+            for t in r.tensors
+        ),
+        problems=tuple(replace(p, path=f"{r.label}/{p.path}") for r in chosen for p in r.problems),
     )
 
 
 def _require_readable(label: str, problems: tuple[Problem, ...] | list[Problem]) -> None:
     # A broken config.json hides no tensor. It shows as a file that differs.
     for problem in problems:
-        if not problem.hides_tensors:
+        if not problem.hides_tensors or problem.problem == "unsupported":
             continue
-        if not problem.path.endswith((".json", ".npz", ".model")) or ".index." in problem.path:
+        if not problem.path.endswith((".json", ".model")) or ".index." in problem.path:
             raise InputError(f"cannot compare {label}: {problem} ({problem.problem})")
 
 
@@ -109,13 +118,16 @@ def _changes(
     return changes
 
 
-def _other_files(a: CheckpointRecord, b: CheckpointRecord) -> dict[str, list[str]]:
+def _other_files(
+    a: CheckpointRecord, b: CheckpointRecord, unread: set[str]
+) -> dict[str, list[str]]:
     every = not (a.tensors or b.tensors)
+    listed = unread | {tensor.file for record in (a, b) for tensor in record.tensors}
     x, y = (
         {
             file.path: file.sha256
             for file in record.files
-            if every or (file.format in (None, "json", "zip") and ".index." not in file.path)
+            if every or not (file.path in listed or file.format == "dcp" or ".index." in file.path)
         }
         for record in (a, b)
     )
@@ -128,19 +140,63 @@ def _other_files(a: CheckpointRecord, b: CheckpointRecord) -> dict[str, list[str
     }
 
 
+def _unread_files(record: CheckpointRecord, other: CheckpointRecord) -> set[str]:
+    """The files of `record` that may hold tensors which it does not list."""
+    unread = {problem.path for problem in record.problems if problem.problem == "unsupported"}
+    # An older manifest only hashed some formats that are read now.
+    hashed_only = {file.path for file in record.files if file.format in (None, "zip")}
+    return unread | (hashed_only & {tensor.file for tensor in other.tensors})
+
+
+def _compare_unread(
+    a: CheckpointRecord, b: CheckpointRecord, unread: set[str]
+) -> tuple[list[str], list[str]]:
+    """Compare files by their bytes. Returns those that differ, and notes on the others."""
+    x, y = ({file.path: file.sha256 for file in record.files} for record in (a, b))
+    if len(x) == len(y) == 1:
+        x, y = (dict.fromkeys(x | y, *side.values()) for side in (x, y))
+    shared = sorted(unread & x.keys() & y.keys())
+    notes = [
+        f"not compared, being unread files that only {side} has: {some(sorted(names))}"
+        for side, names in (
+            ("A", unread & x.keys() - y.keys()),
+            ("B", unread & y.keys() - x.keys()),
+        )
+        if names
+    ]
+    if same := [name for name in shared if x[name] == y[name]]:
+        notes.append(f"compared as bytes, and the same: {some(same)}")
+    return [name for name in shared if x[name] != y[name]], notes
+
+
 def diff(a: DiffInput, b: DiffInput) -> Difference:
-    pairing = pair_tensors(a.record.tensors, b.record.tensors)
+    unread = _unread_files(a.record, b.record) | _unread_files(b.record, a.record)
+    differing, unread_notes = _compare_unread(a.record, b.record, unread)
+    # Where one side has no tensors for such a file, the other side's have nothing to pair with.
+    read_on_both = {t.file for t in a.record.tensors} & {t.file for t in b.record.tensors}
+    on_both = {file.path for file in a.record.files} & {file.path for file in b.record.files}
+    by_bytes = unread & on_both - read_on_both
+    pairing = pair_tensors(
+        *([t for t in side.record.tensors if t.file not in by_bytes] for side in (a, b))
+    )
     unequal = {name: (x, y) for name, (x, y) in pairing.pairs.items() if x.content != y.content}
     changed = _changes(a, b, unequal)
     changed.sort(key=lambda c: (c.measured.distance is not None, -(c.measured.distance or 0)))
-    files, notes = _other_files(a.record, b.record), pairing.notes
+    files, notes = _other_files(a.record, b.record, unread), pairing.notes + unread_notes
     for side in (a, b):
         parts = sorted({tensor.part for tensor in side.record.tensors if tensor.weight})
         if not pairing.pairs and len(parts) > 1:
             notes.append(f"{side.record.label} holds {some(parts)}; give one of them instead")
     has_tensors = a.record.tensors or b.record.tensors
     differs = changed or pairing.only_a or pairing.only_b
-    identical = not differs if has_tensors else not any(files.values())
+    identical = not (differs or differing) if has_tensors else not any(files.values())
     return Difference(
-        identical, len(pairing.pairs), changed, pairing.only_a, pairing.only_b, files, notes
+        identical,
+        len(pairing.pairs),
+        changed,
+        pairing.only_a,
+        pairing.only_b,
+        files,
+        notes,
+        differing,
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from distprobe.checkpoint.formats.pickled_tensors import not_understood, short_name
 from distprobe.checkpoint.formats.pickles import attributes
-from distprobe.checkpoint.formats.section import FileSection, open_section
+from distprobe.checkpoint.formats.section import FileSection, InMemory, open_section
 from distprobe.checkpoint.formats.stored import (
     Block,
     ParsedFile,
@@ -54,6 +54,8 @@ class _Metadata:
     tensors: dict[str, StoredTensor]
     chunks: dict[tuple[str, Shape], Shape]
     items: dict[str, list[_Item]]
+    # Each entry's path through the nested dicts that were saved.
+    keys: dict[str, tuple[str, ...]]
 
 
 def _text(value: Any) -> str:
@@ -66,15 +68,16 @@ def _add_metadata(plan: _Metadata, root: Any) -> None:
     metadata = attributes(root)
     paths = metadata.get("planner_data")
     for name, entry in metadata["state_dict_metadata"].items():
+        keys = paths.get(name, (name,)) if isinstance(paths, dict) else (name,)
+        plan.keys[name := _text(name)] = tuple(map(_text, keys))
         if short_name(entry) != "TensorStorageMetadata":
             continue
-        fields, name = attributes(entry), _text(name)
+        fields = attributes(entry)
         state = fields["properties"].state
         dtype = short_name(state["dtype"] if isinstance(state, dict) else state[0])
         item_size(dtype)
-        keys = paths.get(name, (name,)) if isinstance(paths, dict) else (name,)
-        tensor = in_one_block(dtype, as_shape(fields["size"]), b"", 0)
-        plan.tensors[name] = replace(tensor, keys=tuple(map(_text, keys)), blocks=())
+        tensor = in_one_block(dtype, as_shape(fields["size"]), InMemory(b""), 0)
+        plan.tensors[name] = replace(tensor, keys=plan.keys[name], blocks=())
         for chunk in map(attributes, fields["chunks"]):
             origin, shape = as_shape(chunk["offsets"]), as_shape(chunk["sizes"])
             ends = zip(origin, shape, tensor.shape, strict=True)
@@ -91,8 +94,9 @@ def _add_metadata(plan: _Metadata, root: Any) -> None:
 
 
 def _read_items(
-    section: FileSection, items: list[_Item], plan: _Metadata, parsed: ParsedFile
+    section: FileSection, items: list[_Item], plan: _Metadata, parsed: ParsedFile, file: str
 ) -> dict[tuple[str, Shape], Block]:
+    """The chunks in one .distcp file. Tensors inside its other objects are added to `parsed`."""
     if (end := max(item.offset + item.length for item in items)) > section.size:
         raise truncated(f"the metadata describes {end:,} bytes and the file has {section.size:,}")
     blocks = {}
@@ -102,6 +106,12 @@ def _read_items(
         record = read_torch_file(section.within(item.offset, item.length))
         parsed.checksums += record.checksums
         parsed.placeholders |= record.placeholders
+        parsed.unread += record.unread
+        if item.name not in plan.tensors:
+            outer = plan.keys.get(item.name, (item.name,))
+            parsed.tensors += [
+                replace(t, keys=(*outer, *t.keys), file=file) for t in record.tensors
+            ]
         if item.origin is None or (item.name, item.origin) not in plan.chunks:
             continue
         expected = plan.tensors[item.name].dtype, plan.chunks[item.name, item.origin]
@@ -113,7 +123,7 @@ def _read_items(
 
 def read_dcp(metadata: list[str], files: Mapping[str, Path]) -> ParsedFile:
     """The tensors of one DCP folder. Only `files`, the checkpoint's own, are ever opened."""
-    parsed, plan = ParsedFile(), _Metadata({}, {}, defaultdict(list))
+    parsed, plan = ParsedFile(), _Metadata({}, {}, defaultdict(list), {})
     folder, named = PurePosixPath(metadata[0]).parent, set[str]()
     for name in metadata:
         with collect_problems(parsed.problems, name), open_section(files[name]) as section:
@@ -133,7 +143,7 @@ def read_dcp(metadata: list[str], files: Mapping[str, Path]) -> ParsedFile:
             parsed.problems.append(Problem("missing_file", file, message))
             continue
         with collect_problems(parsed.problems, file), open_section(files[file]) as section:
-            for (name, origin), block in _read_items(section, items, plan, parsed).items():
+            for (name, origin), block in _read_items(section, items, plan, parsed, file).items():
                 blocks[name].setdefault(origin, (block, file))
 
     explained = bool(parsed.problems)

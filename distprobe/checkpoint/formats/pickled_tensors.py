@@ -1,4 +1,4 @@
-"""Finds the tensors in what `torch.save` pickled, from the calls that would rebuild them."""
+"""Finds a pickle's tensors and NumPy arrays, from the calls that would rebuild them."""
 
 import re
 import struct
@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from distprobe.checkpoint.formats.numpy_file import is_pickled_array, pickled_array
 from distprobe.checkpoint.formats.pickles import ATOMS, Placeholder, attributes
-from distprobe.checkpoint.formats.section import FileSection
+from distprobe.checkpoint.formats.section import FileSection, InMemory
 from distprobe.checkpoint.formats.stored import (
     ITEM_SIZES,
     MAX_TENSORS,
+    ParsedFile,
     PiecePosition,
     Shape,
     StoredTensor,
@@ -34,7 +36,8 @@ _UNDERSTOOD = re.compile(
     r"torch\.(_utils\._rebuild_(?!meta).*|_tensor\._rebuild.*|.*Storage|Size|Tensor|device"
     r"|per_\w+|serialization\._get_layout|storage\._load_from_bytes|nn\.parameter\.Parameter"
     r"|distributed\.(checkpoint|_?tensor|device_mesh|_mesh_layout)\..*)"
-    r"|collections\.(OrderedDict|defaultdict)|builtins\.(set|frozenset|dict|list)|_codecs\.encode"
+    r"|collections\.(OrderedDict|defaultdict)|builtins\.(set|frozenset|dict|list|bytes)|_codecs\.encode"
+    r"|numpy\.(dtype|ndarray|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
 )
 
 
@@ -56,7 +59,7 @@ _Node = StoredTensor | _Branch | None
 
 
 def not_understood(named: set[str]) -> set[str]:
-    """Those of a pickle's classes and functions that stay placeholders."""
+    """The classes and functions in `named` that the readers do not interpret."""
     return {
         name
         for name in named
@@ -109,6 +112,8 @@ class _TensorFinder:
 
     def __init__(self, locate: Callable[[Placeholder], tuple[str, FileSection]]) -> None:
         self._locate, self._depth = locate, 0
+        self._buffers: dict[int, InMemory] = {}
+        self.parsed = ParsedFile()
         # Each object is held beside its result, so that its id is not reused.
         self._seen: dict[int, tuple[Any, _Node]] = {}
 
@@ -144,9 +149,21 @@ class _TensorFinder:
         return _Branch(children, size, module) if children else None
 
     def _object(self, value: Placeholder) -> tuple[_Node, bool]:
-        """An object's tensors, and whether a second reference to it lists them again, as tied."""
+        """An object's tensors, and whether to list them again if the object is met again.
+
+        A tensor or module that is referred to twice is a tied weight. For any other object, a
+        second reference is only a back-pointer.
+        """
         if value.args is None:
             return None, True
+        if is_pickled_array(value):
+            with self.parsed.skipping_unsupported("a NumPy array"):
+                array = pickled_array(value, self._buffers)
+                return array if isinstance(array, StoredTensor) else self.tensors(array), True
+            return None, True
+        if _is_storage(value):
+            dtype, data = self._locate(value)
+            return dense_view(dtype, data, 0, [data.size // item_size(dtype)], [1]), True
         if value.name.startswith("torch.") and (found := self._rebuilt(value)):
             return found, True
         state = attributes(value)
@@ -182,8 +199,10 @@ class _TensorFinder:
                 return self._subclass(args[0], args[2], args[3])
             case "Parameter" | "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return self.tensors(args[0])
-            case "_rebuild_device_tensor_from_cpu_tensor":
+            case "_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy":
                 return self.tensors(args[0])
+            case "_rebuild_meta_tensor_no_storage":
+                self.parsed.unread.append(("a meta tensor", "it was saved with no data"))
         return None
 
     def _subclass(self, function: Placeholder, args: tuple[Any, ...], state: Any) -> _Node:
@@ -204,28 +223,41 @@ class _TensorFinder:
         flags = (metadata and metadata[0]) or {}
         stored_as, data = self._locate(storage)
         dtype = dtype or stored_as
-        size, shape, strides = item_size(dtype), as_shape(shape), as_shape(strides)
-        needed = (whole_number(first) + span(shape, strides)) * size
-        if len(strides) != len(shape) or (needed > data.size and 0 not in shape):
-            raise corrupt(
-                f"a tensor of shape {list(shape)} claims {needed:,} bytes "
-                f"of a storage that has {data.size:,}"
-            )
-        tensor = in_one_block(dtype, shape, data.source, data.start + first * size, strides)
+        tensor = dense_view(dtype, data, first, shape, strides)
         signed = dtype.startswith("complex") or dtype in ("float16", "float32", "float64")
         marks = tuple(flag for flag in ("conj", "neg") if signed and flags.get(flag))
         return replace(tensor, flags=marks) if marks else tensor
 
 
+def dense_view(dtype: str, data: FileSection, first: Any, shape: Any, strides: Any) -> StoredTensor:
+    """The strided view of the storage `data` that starts at its element `first`."""
+    size, shape, strides = item_size(dtype), as_shape(shape), as_shape(strides)
+    needed = (whole_number(first) + span(shape, strides)) * size
+    if len(strides) != len(shape) or (needed > data.size and 0 not in shape):
+        raise corrupt(
+            f"a tensor of shape {list(shape)} claims {needed:,} bytes "
+            f"of a storage that has {data.size:,}"
+        )
+    return in_one_block(dtype, shape, data.source, data.start + first * size, strides)
+
+
+def _is_storage(value: Placeholder) -> bool:
+    """True for a storage. One that is met outside a tensor is read as a flat tensor."""
+    match value:
+        case Placeholder("persistent id", [["storage", *_]]):
+            return True
+    return value.name == "torch.storage._load_from_bytes"
+
+
 def _number_as_tensor(value: Any) -> Any:
     """A quantiser's scale is part of the weight, whether it is one number or one per channel."""
     if isinstance(value, int | float):
-        return in_one_block("float64", (), struct.pack("<d", float(value)), 0)
+        return in_one_block("float64", (), InMemory(struct.pack("<d", float(value))), 0)
     return value
 
 
-def find_tensors(
-    root: Any, locate: Callable[[Placeholder], tuple[str, FileSection]]
-) -> list[StoredTensor]:
+def find_tensors(root: Any, locate: Callable[[Placeholder], tuple[str, FileSection]]) -> ParsedFile:
     """The tensors under `root`. `locate` gives a storage's dtype and bytes."""
-    return list(_flat(_TensorFinder(locate).tensors(root)))
+    finder = _TensorFinder(locate)
+    tensors = list(_flat(finder.tensors(root)))
+    return replace(finder.parsed, tensors=tensors)

@@ -6,12 +6,11 @@ placeholders. Nothing is imported and nothing is called.
 """
 
 import pickletools
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from distprobe.checkpoint.problems import corrupt, parsing
-
-MAX_OPCODES = 100_000_000
+from distprobe.checkpoint.problems import parsing
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = frozenset(
@@ -68,6 +67,7 @@ def _call(function: Placeholder, args: Any) -> Any:
 
 
 def _run(file: Any, named: set[str]) -> Any:
+    """Interpret opcodes up to STOP. `pickle_size` has already bounded their number."""
     stack: list[Any] = []
     outer: list[list[Any]] = []
     memo: dict[Any, Any] = {}
@@ -78,9 +78,7 @@ def _run(file: Any, named: set[str]) -> Any:
         return Placeholder(full)
 
     arg: Any
-    for number, (opcode, arg, _) in enumerate(pickletools.genops(file)):
-        if number > MAX_OPCODES:
-            raise corrupt(f"the pickle has over {MAX_OPCODES:,} opcodes")
+    for opcode, arg, _ in pickletools.genops(file):
         op = opcode.name
         if op in _LITERALS:
             stack.append(bytes(arg) if op == "BYTEARRAY8" else arg)
@@ -150,7 +148,10 @@ def _run(file: Any, named: set[str]) -> Any:
 def read_pickle(file: Any, named: set[str]) -> Any:
     """The next pickle in `file`. The classes and functions that it names are added to `named`."""
     with parsing("the pickle"):
-        return _run(file, named)
+        with suppress(MemoryError):
+            return _run(file, named)
+        # Raised anew, because the first error's traceback held all that had been built.
+        raise MemoryError
 
 
 def attributes(value: Placeholder) -> dict[Any, Any]:

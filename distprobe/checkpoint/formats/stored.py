@@ -1,11 +1,14 @@
 """Where a saved tensor's bytes are: what every reader returns."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from distprobe.checkpoint.problems import Problem, corrupt, unsupported
+from distprobe.checkpoint.formats.section import Source
+from distprobe.checkpoint.problems import Problem, Unsupported, corrupt, unsupported
 
 MAX_DIMS = 32
 MAX_TENSORS = 1_000_000
@@ -27,7 +30,7 @@ ITEM_SIZES = {dtype: size for size, dtypes in _BY_SIZE.items() for dtype in dtyp
 class Block:
     """A rectangular slice of a tensor, from index `origin`, at byte `offset` of `source`."""
 
-    source: Path | bytes = field(repr=False)
+    source: Source = field(repr=False)
     offset: int
     shape: Shape
     strides: Shape
@@ -44,6 +47,18 @@ class PiecePosition:
 
 
 @dataclass(frozen=True)
+class BlockEncoding:
+    """A GGUF quantisation type, which packs each `block_size` values into `block_bytes`."""
+
+    name: str
+    block_size: int
+    block_bytes: int
+
+    def nbytes(self, numel: int) -> int:
+        return numel // self.block_size * self.block_bytes
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     """A tensor on disk. `keys` is its path through nested dicts, such as ("model", "fc.bias")."""
 
@@ -51,12 +66,18 @@ class StoredTensor:
     dtype: str
     shape: Shape
     blocks: tuple[Block, ...]
-    # "conj" and "neg": torch saves such a view as the bytes of its base, and a flag.
+    # What to undo as it is read: "big_endian", or the "conj" or "neg" of a torch view, which is
+    # saved as the bytes of its base and a flag.
     flags: tuple[str, ...] = ()
     place: PiecePosition | None = None
     file: str = ""
     # The file, set of shards or DCP folder within which the tensor's name is unique.
     part: str = ""
+    # How its values are quantised on disk. `dtype` is then that of the decoded values.
+    encoding: BlockEncoding | None = None
+    from_numpy: bool = False
+    # Its bytes are 4-bit codes, although its dtype is a float type.
+    packed: bool = False
 
     @property
     def name(self) -> str:
@@ -69,7 +90,7 @@ class StoredTensor:
     @property
     def identity(self) -> tuple[Any, ...]:
         """Equal for tied tensors, which are the same bytes under two names."""
-        return self.dtype, self.shape, self.blocks, self.flags
+        return self.dtype, self.shape, self.blocks, self.flags, self.encoding, self.packed
 
 
 @dataclass(frozen=True)
@@ -84,12 +105,25 @@ class Checksum:
 
 @dataclass
 class ParsedFile:
-    """What a reader found in one file. `placeholders` names the pickled classes not rebuilt."""
+    """What a reader found in one file."""
 
     tensors: list[StoredTensor] = field(default_factory=list)
     checksums: list[Checksum] = field(default_factory=list)
+    # The pickled classes and functions that were not interpreted.
     placeholders: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
+    # The tensors or archive members that could not be read, each with the reason.
+    unread: list[tuple[str, str]] = field(default_factory=list)
+    # The format, if the content showed a more exact one than the reader's.
+    format: str | None = None
+
+    @contextmanager
+    def skipping_unsupported(self, name: str) -> Iterator[None]:
+        """Note `name` as unread if the block meets an unsupported form, and go on after it."""
+        try:
+            yield
+        except Unsupported as error:
+            self.unread.append((name[:200], error.reason))
 
 
 def whole_number(value: Any) -> int:
@@ -125,7 +159,7 @@ def span(shape: Shape, strides: Shape) -> int:
 
 
 def in_one_block(
-    dtype: str, shape: Shape, source: Path | bytes, offset: int, strides: Shape | None = None
+    dtype: str, shape: Shape, source: Source, offset: int, strides: Shape | None = None
 ) -> StoredTensor:
     """A tensor, still without a name, whose elements all come from one range of bytes."""
     if math.prod(size or 1 for size in shape) >= 2**59:

@@ -139,9 +139,13 @@ def _check(
     copies = defaultdict(set)
     for tensor in record.tensors:
         copies[tensor.name].add(tensor.file)
+    arrays = {file.path for file in record.files if file.format == "numpy"}
     rows = []
     for number, tensor in enumerate(record.tensors):
         held = known[mapped[number]] if number in mapped else []
+        # Sound optimizer state or metrics in an .npz say nothing of whether the weights match.
+        if tensor.file in arrays and not (held or tensor.weight or tensor.n_nan or tensor.n_inf):
+            continue
         matches, reason = _match_live(tensor, held, len(copies[tensor.name]))
         measured = {k: getattr(tensor, k) for k in CHECKPOINTS.names if hasattr(tensor, k)}
         rows.append(

@@ -12,7 +12,8 @@ from distprobe.checkpoint.manifest.records import TensorRecord
 class Distance:
     """`distance` is ‖a - b‖ / ‖a‖, or 1 if `a` is zero and `b` is not.
 
-    It is None where it has no meaning: the shapes differ, or the NaNs and infinities do.
+    It is None where it has no meaning: the shapes differ, the NaNs and infinities do, or the
+    elements are packed codes.
     """
 
     distance: float | None = None
@@ -74,4 +75,6 @@ def measure(
         advance(x.nbytes)
     index = None if first is None else tuple(map(int, np.unravel_index(first, a.shape)))
     finite_max = max_abs if math.isfinite(max_abs) else None
+    if a.packed or b.packed:
+        return Distance(exact=True, n_changed=n_changed, first_changed=index)
     return Distance(*_relative(l2, record), True, finite_max, n_changed, index)

@@ -119,15 +119,29 @@ def _measure(stored: StoredTensor, advance: Advance) -> TensorRecord:
     stats = combine(parts or [measure(Piece(torch.empty(0, dtype=torch_dtype(stored))), options)])
     with np.errstate(over="ignore"):
         sketch = np.array(stats.sketch, np.float32)
-    return TensorRecord(
-        *(stored.name, stored.file, stored.part, None, stored.dtype, stored.shape),
-        *(stats.n_nan, stats.n_inf, _finite(stats.l2), _finite(stats.min), _finite(stats.max)),
+    record = TensorRecord(
+        name=stored.name,
+        file=stored.file,
+        part=stored.part,
+        weight=None,
+        dtype=stored.encoding.name if stored.encoding else stored.dtype,
+        shape=stored.shape,
+        n_nan=stats.n_nan,
+        n_inf=stats.n_inf,
+        l2=_finite(stats.l2),
+        min=_finite(stats.min),
+        max=_finite(stats.max),
         sha256=digest.hexdigest(),
         fingerprint=stats.fingerprint,
         # Nine digits keep a float32 exactly.
         sketch=tuple(float(f"{x:.9g}") for x in sketch) if np.isfinite(sketch).all() else None,
         piece=stored.place is not None,
     )
+    if stored.packed:
+        return replace(
+            record, packed=True, n_nan=0, n_inf=0, l2=None, min=None, max=None, sketch=None
+        )
+    return record
 
 
 def _checksum_problems(

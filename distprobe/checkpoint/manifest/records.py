@@ -23,7 +23,8 @@ MAX_JSON_KEYS = 1000
 SKETCH = 64
 _HASHING = {
     "file_sha256": "SHA-256 of the file's bytes, links followed",
-    "tensor_sha256": "SHA-256 of the whole tensor's elements, row-major and little-endian",
+    "tensor_sha256": "SHA-256 of the whole tensor's elements, row-major and little-endian;"
+    " a quantised GGUF tensor's elements are its decoded float32 values",
     "fingerprint": "as in a run's rows: a 64-bit sum over each element's index and bits",
     "sketch": f"as in a run's rows: a count sketch of {SKETCH} float32 over finite values",
     "skipped_folders": list(SKIPPED_FOLDERS),
@@ -61,6 +62,8 @@ class TensorRecord:
     tied_to: str | None = None
     # One rank's piece of a tensor whose other pieces are not in the checkpoint.
     piece: bool = False
+    # Its bytes are 4-bit codes in a float dtype, so it has hashes and no statistics.
+    packed: bool = False
 
     @property
     def numel(self) -> int:

@@ -1,57 +1,29 @@
-"""Opens a checkpoint: picks a reader for each file and gathers what their headers say."""
+"""Opens a checkpoint: reads the header of each file, and checks that the files fit together."""
 
 import json
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from distprobe.checkpoint.formats.dcp import METADATA, read_dcp
-from distprobe.checkpoint.formats.safetensors_file import is_safetensors, read_safetensors
-from distprobe.checkpoint.formats.section import FileSection, open_section
+from distprobe.checkpoint.formats.section import open_section
 from distprobe.checkpoint.formats.stored import Checksum, ParsedFile, StoredTensor
-from distprobe.checkpoint.formats.torch_file import is_torch_file, read_torch_file
-from distprobe.checkpoint.formats.zip_file import read_archive
 from distprobe.checkpoint.problems import (
     Problem,
-    Unreadable,
     collect_problems,
     corrupt,
     parsing,
     truncated,
+    unsupported,
 )
-from distprobe.checkpoint.read import index
+from distprobe.checkpoint.read import index, readers
 from distprobe.checkpoint.read.listing import list_files
 from distprobe.checkpoint.read.pieces import join_pieces
+from distprobe.checkpoint.read.roles import mark_packed
 from distprobe.format.errors import InputError
 from distprobe.format.text import read_text
 from distprobe.format.wording import count, some
-
-# Views may repeat a storage, and an expanded tensor has more elements than bytes.
-MAX_EXPANSION = 16
-EXPANSION_ALLOWANCE = 1 << 30
-
-
-@dataclass(frozen=True)
-class Reader:
-    """A format. A file's first bytes choose its reader or, failing that, its name does."""
-
-    format: str
-    names: str
-    recognises: Callable[[FileSection], bool]
-    read: Callable[[FileSection], ParsedFile]
-
-
-# Other .bin files are often tokens.
-_TORCH_BIN = r"(^|/)((.*pytorch_|adapter_)?model(\W[^/]*)?|training_args|optimizer|scheduler)\.bin$"
-READERS = (
-    Reader("safetensors", r"\.safetensors$", is_safetensors, read_safetensors),
-    Reader("torch", rf"\.(pt|pth|ckpt|pth\.tar)$|{_TORCH_BIN}", is_torch_file, read_torch_file),
-    Reader("zip", r"\.npz$", lambda _: False, read_archive),
-)
-_NEEDS_CONTENT = re.compile(r"\.(safetensors|pt|pth|ckpt|bin|npz|json|model|metadata)$", re.I)
-_HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error|h1|title)", re.I)
 
 
 @dataclass
@@ -67,24 +39,8 @@ class Contents:
     checksums: list[Checksum] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-
-def _reject_failed_download(name: str, section: FileSection) -> None:
-    """Raise if the file is a Git LFS pointer, an HTML error page or empty."""
-    head = section.peek(512)
-    if head.removeprefix(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
-        message = f"it is a Git LFS pointer of {section.size} bytes; run 'git lfs pull'"
-        raise Unreadable("lfs_pointer", message)
-    if _NEEDS_CONTENT.search(name) and not head:
-        raise truncated("the file is empty")
-    if (_NEEDS_CONTENT.search(name) or name.endswith(".distcp")) and _HTML.match(head):
-        raise Unreadable("corrupt", "it is an HTML or XML error page; download the file again")
-
-
-def _check_claimed_size(parsed: ParsedFile, size: int) -> None:
-    claimed = sum({tensor.identity: tensor.nbytes for tensor in parsed.tensors}.values())
-    if claimed > MAX_EXPANSION * size + EXPANSION_ALLOWANCE:
-        raise corrupt(f"its tensors claim {claimed:,} bytes, and only {size:,} are stored")
+    # The files that were opened, although some of what they hold is unsupported.
+    partly_read: set[str] = field(default_factory=set)
 
 
 def _json_keys(path: Path) -> list[str] | None:
@@ -105,21 +61,17 @@ def _json_keys(path: Path) -> list[str] | None:
 def _read_file(contents: Contents, name: str) -> ParsedFile | None:
     path = contents.files[name]
     with open_section(path) as section:
-        _reject_failed_download(name, section)
+        readers.reject_failed_download(name, section)
         if name.endswith(".distcp") or METADATA.fullmatch(path.name):
             contents.formats[name] = "dcp"
             return None
         # macOS leaves `._model.pt` beside `model.pt` on other systems' disks.
         if path.name.startswith("._") and section.peek(4) == b"\x00\x05\x16\x07":
             return None
-        readers = [reader for reader in READERS if reader.recognises(section)]
-        readers += [reader for reader in READERS if re.search(reader.names, name, re.I)]
-        if readers:
-            contents.formats[name] = readers[0].format
-            parsed = readers[0].read(section)
-            _check_claimed_size(parsed, section.size)
-            if not re.search(readers[0].names, name, re.I) and name.endswith(".safetensors"):
-                raise corrupt("torch.save wrote it, so it will not load as safetensors")
+        if reader := readers.choose_reader(name, section):
+            contents.formats[name] = reader.format
+            parsed = readers.parse_file(reader, name, section)
+            contents.formats[name] = parsed.format or reader.format
             return parsed
         if name.lower().endswith(".json") and section.size <= index.MAX_JSON:
             contents.formats[name] = "json"
@@ -140,6 +92,13 @@ def _add_parsed_file(contents: Contents, parsed: ParsedFile, file: str, part: st
         contents.tensors.append(replace(tensor, keys=keys, file=tensor.file or file, part=part))
     contents.checksums += parsed.checksums
     contents.problems += parsed.problems
+    by_reason = defaultdict(list)
+    for name, reason in dict.fromkeys(parsed.unread):
+        by_reason[reason].append(name)
+    for reason, unread in by_reason.items():
+        contents.partly_read.add(file)
+        message = f"{some(unread)} could not be checked: {reason}"
+        contents.problems.append(Problem("unsupported", file, message, severity="warning"))
     if parsed.placeholders:
         names = some(sorted(parsed.placeholders), 5)
         contents.notes.append(f"{file}: kept as inert placeholders, and never run: {names}")
@@ -155,7 +114,9 @@ def _read_dcp_folders(contents: Contents) -> None:
         main = str(folder / ".metadata")
         metadata = [main] if main in names else [n for n in names if n.endswith(".metadata")]
         if not contents.path.is_dir() and not metadata:
-            contents.notes.append(f"{names[0]}: its tensors are named only by its DCP folder")
+            contents.problems.append(
+                unsupported("it was given without its DCP folder").at(names[0])
+            )
         elif not metadata and main not in faulty:
             message = "the DCP folder has no .metadata, so the save did not finish; use another"
             contents.problems.append(Problem("missing_file", main, message))
@@ -163,7 +124,7 @@ def _read_dcp_folders(contents: Contents) -> None:
             parsed = read_dcp(metadata, contents.files)
             parsed.problems = [p for p in parsed.problems if p.path not in faulty]
             with collect_problems(contents.problems, metadata[0]):
-                _check_claimed_size(
+                readers.check_claimed_size(
                     parsed, sum(contents.files[name].stat().st_size for name in names)
                 )
                 _add_parsed_file(contents, parsed, metadata[0], main)
@@ -205,7 +166,7 @@ def open_checkpoint(path: Path, without: Collection[Path] = ()) -> Contents:
                 _add_parsed_file(contents, parsed, name, index.shard_set(name))
     _read_dcp_folders(contents)
     _check_shard_sets(contents, held)
-    contents.tensors = join_pieces(contents.tensors)
+    contents.tensors = mark_packed(join_pieces(contents.tensors))
     if pieces := [tensor for tensor in contents.tensors if tensor.place]:
         contents.notes.append(
             f"{pieces[0].file}: {count(len(pieces), 'tensor')}, such as {pieces[0].name}, hold one "

@@ -68,7 +68,7 @@ def numbering_problems(files: Mapping[str, Path], indexed: set[str]) -> Iterator
         if found and file not in indexed and not PurePosixPath(file).name.startswith("shard-"):
             sets[file[: found.start()], int(found[2]), file[found.end() :]].append(int(found[1]))
     for (stem, total, suffix), numbers in sets.items():
-        if suffix not in (".safetensors", ".bin", ".pt", ".pth"):
+        if suffix not in (".safetensors", ".bin", ".pt", ".pth", ".gguf"):
             continue
         first = min(1, *numbers)
         absent = sorted(set(range(first, first + total)) - set(numbers))
@@ -76,7 +76,8 @@ def numbering_problems(files: Mapping[str, Path], indexed: set[str]) -> Iterator
         if names:
             message = f"{count(total, 'shard')} were saved, and {some(names)} cannot be found"
             yield Problem("missing_file", names[0], f"{message}; restore them")
-        configured = str(PurePosixPath(stem).parent / "config.json") in files
+        # llama.cpp finds the parts of a split model by their numbers.
+        configured = suffix != ".gguf" and str(PurePosixPath(stem).parent / "config.json") in files
         if configured and not any(f.startswith(f"{stem}{suffix}.index") for f in files):
             message = "the shards beside config.json have no index, so they will not load"
             yield Problem("missing_file", f"{stem}{suffix}.index.json", f"{message}; restore it")

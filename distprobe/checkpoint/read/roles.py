@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from distprobe.checkpoint.formats.stored import StoredTensor
 from distprobe.format.names import unwrapped
@@ -24,12 +25,36 @@ _STATE_KEY = re.compile(
     r"|shadow\w*|averag\w+|exp_avg\w*",
     re.I,
 )
-_MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer)$")
+_MOMENT = re.compile(r"(^|[./])(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer)$")
 _TOKEN_TABLE = re.compile(
     r"(^|_)(wte|shared|embed_in|embed_tokens|emb|embed|embeddings?|embedding_table|tok|tokens?)$"
 )
 _OTHER_TABLE = re.compile(r"pos|type|patch|segment|time|class|label|speaker|cls|mask")
 _STANDARD_FILE = re.compile(r"((pytorch_|adapter_)?model|consolidated|weights)\.\w+|\.metadata")
+_WEIGHT_FILE = re.compile(r"model|weight|param|checkpoint|ckpt|state_dict|adapter", re.I)
+_QUANT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
+
+
+def is_named_like_weights(file: str) -> bool:
+    """Whether a file's own name says that it holds a model or its training state."""
+    name = file.rpartition("/")[2]
+    return bool(_WEIGHT_FILE.search(name) or _STATE.search(name))
+
+
+def is_optimizer_moment(name: str) -> bool:
+    return bool(_MOMENT.search(name))
+
+
+def mark_packed(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
+    """Mark the 4-bit weights of bitsandbytes that are kept in a float dtype, as FSDP needs."""
+    states = ((tensor.part, _QUANT_STATE.fullmatch(tensor.name)) for tensor in tensors)
+    packed = {(part, found[1]) for part, found in states if found}
+    return [
+        replace(tensor, packed=True)
+        if (tensor.part, tensor.name) in packed and "float" in tensor.dtype
+        else tensor
+        for tensor in tensors
+    ]
 
 
 def is_state_file(file: str) -> bool:
@@ -103,9 +128,21 @@ def weight_keys(tensors: Sequence[StoredTensor]) -> list[str | None]:
     """For each tensor its name in the model, or None if it is no weight or buffer.
 
     If nothing else is there, an average or a file named like training state counts as weights.
+    NumPy arrays count only where torch's tensors hold no model, since beside one they are
+    usually metrics or random state.
     """
+    own = _weight_keys(tensors, with_arrays=False)
+    holders = {tensor.part for tensor, key in zip(tensors, own, strict=True) if key is not None}
+    if all(map(is_state_file, holders)) and any(tensor.from_numpy for tensor in tensors):
+        return _weight_keys(tensors, with_arrays=True)
+    return own
+
+
+def _weight_keys(tensors: Sequence[StoredTensor], *, with_arrays: bool) -> list[str | None]:
     parts: dict[str, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for number, tensor in enumerate(tensors):
+        if tensor.from_numpy and not with_arrays:
+            continue
         if not _MOMENT.search(tensor.name) and not tensor.name.startswith("optimizer."):
             parts[tensor.part][number] = tensor.keys
     found = {part: _weights(paths) for part, paths in parts.items()}

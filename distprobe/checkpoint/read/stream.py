@@ -3,18 +3,21 @@
 Files are read, never mapped: a mapped file that shrinks kills the process.
 """
 
-import io
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
+from distprobe.checkpoint.formats.gguf_file import dequantize
+from distprobe.checkpoint.formats.section import Source, open_source
 from distprobe.checkpoint.formats.stored import (
     ITEM_SIZES,
     Block,
+    BlockEncoding,
     Shape,
     StoredTensor,
     row_major,
@@ -81,7 +84,20 @@ def _fill(out: np.ndarray, file: BinaryIO, offset: int, strides: Shape) -> None:
         _fill(out[(*before, slice(half, None))], file, offset + half * steps[dim], strides)
 
 
-def _copy_overlap(out: np.ndarray, origin: Shape, block: Block) -> None:
+class _OpenSource(ExitStack):
+    """Keeps the last source open, so that a compressed one is inflated only once."""
+
+    _source: Source | None = None
+
+    def file(self, source: Source) -> BinaryIO:
+        if source != self._source:
+            self.close()
+            self._source, self._file = source, self.enter_context(open_source(source))
+        return self._file
+
+
+def _copy_overlap(out: np.ndarray, origin: Shape, block: Block, opened: _OpenSource) -> None:
+    """Fill the part of `out`, a box of the tensor from index `origin`, that `block` holds."""
     # The ellipsis keeps a 0-dimensional array a view.
     section: list[Any] = [...]
     skipped = 0
@@ -92,23 +108,48 @@ def _copy_overlap(out: np.ndarray, origin: Shape, block: Block) -> None:
             return
         section.append(slice(low - start, high - start))
         skipped += (low - block.origin[dim]) * block.strides[dim]
-    source = block.source
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-        _fill(out[tuple(section)], file, block.offset + skipped * out.itemsize, block.strides)
+    offset = block.offset + skipped * out.itemsize
+    _fill(out[tuple(section)], opened.file(block.source), offset, block.strides)
+
+
+def _decoded(
+    file: BinaryIO, offset: int, encoding: BlockEncoding, first: int, count: int
+) -> np.ndarray:
+    """`count` values from number `first` on, of the quantised tensor that starts at `offset`."""
+    skipped = first % encoding.block_size
+    blocks = np.empty(encoding.nbytes(skipped + count + encoding.block_size - 1), np.uint8)
+    _read_into(blocks, file, offset + encoding.nbytes(first))
+    return dequantize(blocks, encoding.name)[skipped : skipped + count]
+
+
+def _read_box(stored: StoredTensor, origin: Shape, shape: Shape, opened: _OpenSource) -> np.ndarray:
+    if stored.encoding:
+        (block,) = stored.blocks
+        first = sum(index * stride for index, stride in zip(origin, block.strides, strict=True))
+        file = opened.file(block.source)
+        return _decoded(file, block.offset, stored.encoding, first, math.prod(shape))
+    out: np.ndarray = np.zeros(shape, _CARRIERS[ITEM_SIZES[stored.dtype]])
+    for block in stored.blocks:
+        _copy_overlap(out, origin, block, opened)
+    flat = out.reshape(-1)
+    if "big_endian" in stored.flags:
+        # The two parts of a complex number are swapped one by one.
+        width = out.itemsize // 2 if stored.dtype.startswith("complex") else out.itemsize
+        flat.view(f"u{width}").byteswap(inplace=True)
+    return flat
 
 
 def chunks(stored: StoredTensor) -> Iterator[torch.Tensor]:
     """The tensor's elements as flat tensors of at most `CHUNK`. An empty one gives none."""
     if 0 in stored.shape:
         return
-    for origin, shape in _boxes(stored.shape):
-        out: np.ndarray = np.zeros(shape, _CARRIERS[ITEM_SIZES[stored.dtype]])
-        for block in stored.blocks:
-            _copy_overlap(out, origin, block)
-        chunk = torch.from_numpy(out.reshape(-1)).view(torch_dtype(stored))
-        if "conj" in stored.flags:
-            chunk = chunk.conj().resolve_conj()
-        yield -chunk if "neg" in stored.flags else chunk
+    with _OpenSource() as opened:
+        for origin, shape in _boxes(stored.shape):
+            values = _read_box(stored, origin, shape, opened)
+            chunk = torch.from_numpy(values).view(torch_dtype(stored))
+            if "conj" in stored.flags:
+                chunk = chunk.conj().resolve_conj()
+            yield -chunk if "neg" in stored.flags else chunk
 
 
 def read_whole(stored: StoredTensor) -> torch.Tensor:

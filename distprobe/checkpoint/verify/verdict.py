@@ -27,9 +27,14 @@ class Verdict:
     def ok(self) -> bool:
         return all(problem.severity != "error" for problem in self.problems)
 
+    @property
+    def unchecked(self) -> list[str]:
+        """The files that may hold tensors that were not read."""
+        return sorted({p.path for p in self.problems if p.problem == "unsupported"})
+
 
 def _combined_record(records: Sequence[CheckpointRecord], folder: Path) -> CheckpointRecord | None:
-    """One record for `folder`, from a manifest that lists the things in it one by one."""
+    """One record for `folder`, from a manifest that lists its files or subfolders separately."""
     files, tensors = [], []
     for record in records:
         if record.exists and Path(record.path).absolute().is_relative_to(folder):
@@ -100,7 +105,7 @@ def _changes(
     for key in sorted(old.keys() | new.keys()):
         # A tensor that cannot be read for a fault that is already named is not gone.
         if (key in new or not faulty) and (change := _change(old.get(key), new.get(key))):
-            for file in changed & sources.get(key, {key[0]}):
+            for file in changed & {key[0], *sources.get(key, ())}:
                 in_file[file].append((key[1], change))
     for name in sorted(before.keys() | now.keys()):
         if name not in now and name not in faulty:
@@ -130,7 +135,7 @@ def verify(path: Path, label: str, manifest: Path | None = None) -> Verdict:
         *record.problems,
         *soundness.absent_weights(contents, record),
         *soundness.adapters(contents, record),
-        *soundness.non_finite(record),
+        *soundness.non_finite(contents, record),
         *vocabulary_problems(sound_files, record.tensors),
         *soundness.wrapped_names(contents, record),
     ]
@@ -142,5 +147,7 @@ def verify(path: Path, label: str, manifest: Path | None = None) -> Verdict:
     notes = list(contents.notes)
     if not record.tensors and not problems:
         notes.append(f"{path} holds no tensors, so only its files were checked")
+    if infinite := [tensor.name for tensor in soundness.expected_infinities(record)]:
+        notes.append(f"Inf is taken as a mask, a bound or a score in {some(infinite)}")
     problems.sort(key=lambda problem: problem.severity != "error")
     return Verdict(record, tuple(problems), tuple(notes))

@@ -57,6 +57,8 @@ def _print(found: Difference, limit: int | None) -> None:
     for key, names in found.files.items():
         if names:
             say(f"files without tensors, {_SIDES[key]}: {some(names, limit or len(names))}")
+    if found.unread:
+        say(f"files that could not be read, and whose bytes differ: {some(found.unread)}")
     for note in found.notes:
         say(f"note: {note}")
     total = count(found.n_compared, "tensor")
@@ -67,6 +69,8 @@ def _print(found: Difference, limit: int | None) -> None:
     if found.changed and all(change.a.weight is None for change in found.changed):
         facts.append("none of them a weight")
     facts += [f"{len(n):,} only in {s}" for s, n in (("A", found.only_a), ("B", found.only_b)) if n]
+    if found.unread:
+        facts.append(f"the bytes of {some(found.unread)}")
     say(f"different: {', '.join(facts) or 'the files'}", "bold red")
 
 

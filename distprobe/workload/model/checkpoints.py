@@ -29,7 +29,6 @@ from distprobe.workload.world import World
 
 TRAINER_STATE = "trainer.json"
 WEIGHTS = "model.safetensors"
-# Not a format that the checkpoint readers open, so verify and diff speak of the weights alone.
 OPTIMIZER = "optimizer.npz"
 
 
