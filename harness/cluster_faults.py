@@ -64,7 +64,7 @@ def steps_on_disk(run_dir: Path, attempt: int) -> int:
     shards = duckdb.read_parquet(f"{run_dir}/shards/**/*.parquet")
     assert shards.count("*").fetchall() == [(len(frame),)]
     assert not frame.duplicated(["attempt", "step", "kind", "name"]).any(), "a row is doubled"
-    counts = frame[frame["attempt"] == attempt].groupby("step").size()
+    counts = frame[(frame["attempt"] == attempt) & (frame["kind"] == "grad")].groupby("step").size()
     assert list(counts.items()) == [(step, ROWS_A_STEP) for step in range(len(counts))], "a gap"
     return len(counts)
 
@@ -223,7 +223,9 @@ def bad_disk(root: Path, case: str) -> str:
         process.join()
     (expected, _), (weights, messages) = results
     assert weights == expected, "the weights differ"
-    assert any(f"{100 * ROWS_A_STEP} rows were dropped in all" in m for m in messages), messages
+    # Each step has a row for its loss as well.
+    lost = 100 * (ROWS_A_STEP + 1)
+    assert any(f"{lost} rows were dropped in all" in m for m in messages), messages
     if case == "full":
-        assert read_ranks(open_folder(root / case), 0)[0].rows_dropped == 100 * ROWS_A_STEP
-    return f"{case} disk: same weights, all {100 * ROWS_A_STEP} lost rows counted"
+        assert read_ranks(open_folder(root / case), 0)[0].rows_dropped == lost
+    return f"{case} disk: same weights, all {lost} lost rows counted"

@@ -17,7 +17,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from distprobe.analysis.coverage import Coverage, MissingRange, missing_ranges
+from distprobe.analysis.coverage import Coverage, MissingRange, logs_own_loss, missing_ranges
 from distprobe.analysis.database import connect, fetch, literal, n_threads, read_sql
 from distprobe.analysis.inventory import ShardFile, select_shards
 from distprobe.analysis.ledger import REVISION, Batch
@@ -59,9 +59,17 @@ def select_batch(folder: RunFolder, files: list[ShardFile], batch: Batch) -> str
     return f"FROM ({rows}) WHERE attempt = {batch.attempt} AND {steps}"
 
 
+def _select_counted(work: Work, batch: Batch) -> str:
+    """`select_batch`, less the losses that a probe worked out in a job that logs its own."""
+    rows = select_batch(work.folder, work.files, batch)
+    if any(logs_own_loss(each) for each in work.coverage if each.attempt == batch.attempt):
+        return f"{rows} AND (kind IS DISTINCT FROM 'logged' OR module_type IS NULL)"
+    return rows
+
+
 def _summarise(work: Work, batch: Batch, among: int = 1) -> pa.Table:
     script = (
-        f"CREATE VIEW batch AS {select_batch(work.folder, work.files, batch)};"
+        f"CREATE VIEW batch AS {_select_counted(work, batch)};"
         f"CREATE TABLE missing_ranges AS {_select_missing(work, batch)};"
         + read_sql("choose")
         + read_sql("summary").replace("{buckets}", _BUCKETS)
@@ -103,7 +111,8 @@ def _part(work: Work, batch: Batch) -> Path:
     Ranks that saw different shards therefore never take each other's results.
     """
     files = [(file.path, file.size, file.mtime_ns) for file in work.files if file.holds(*batch)]
-    inputs = repr((REVISION, batch, files, _select_missing(work, batch)))
+    own_loss = [each.attempt for each in work.coverage if logs_own_loss(each)]
+    inputs = repr((REVISION, batch, files, own_loss, _select_missing(work, batch)))
     return work.folder.root / _PARTS / hashlib.sha256(inputs.encode()).hexdigest()
 
 

@@ -132,6 +132,11 @@ def _plans(record: RankRecord) -> Iterator[tuple[int, int, list[dict[str, Any]]]
     yield start, LAST_STEP, list(record.plan.values())
 
 
+def logs_own_loss(coverage: Coverage) -> bool:
+    """Whether some rank called `log("loss", ...)`, as many jobs do on rank 0 alone."""
+    return any(rank.record and rank.record.loss_source == "log" for rank in coverage.ranks)
+
+
 def missing_ranges(coverage: Coverage) -> Iterator[MissingRange]:
     """For each rank, the steps in which an absent row makes the summary incomplete."""
     planned = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from distprobe.analysis.coverage import LAST_STEP, Coverage
+from distprobe.analysis.coverage import FIRST_STEP, LAST_STEP, Coverage, logs_own_loss
 from distprobe.analysis.inventory import ShardFile, Span, spans_by_attempt
 from distprobe.format.atomic import atomic_path
 
@@ -28,6 +28,8 @@ class Ledger:
     files: list[ShardFile] = field(default_factory=list)
     # For each (attempt, rank), the step from which a row that it lacks is missing.
     missing_from: dict[tuple[int, int], int] = field(default_factory=dict)
+    # The attempts in which the job logged its own loss.
+    own_loss: frozenset[int] = frozenset()
 
 
 class Batch(NamedTuple):
@@ -45,7 +47,8 @@ class Batch(NamedTuple):
 def make_ledger(files: list[ShardFile], coverage: list[Coverage]) -> Ledger:
     """The inputs of a summary made now."""
     steps = {(c.attempt, rank.rank): rank.missing_from for c in coverage for rank in c.ranks}
-    return Ledger(files, {owner: step for owner, step in steps.items() if step < LAST_STEP})
+    missing_from = {owner: step for owner, step in steps.items() if step < LAST_STEP}
+    return Ledger(files, missing_from, frozenset(c.attempt for c in coverage if logs_own_loss(c)))
 
 
 def _stamp(summary: os.stat_result) -> list[int]:
@@ -63,9 +66,8 @@ def read_ledger(root: Path, summary: os.stat_result) -> Ledger:
             ShardFile(path, size, mtime, columns[index], tuple(Span(*s) for s in spans), *notes)
             for path, size, mtime, index, spans, *notes in saved["files"]
         ]
-        return Ledger(
-            files, {(attempt, rank): step for attempt, rank, step in saved["missing_from"]}
-        )
+        missing_from = {(attempt, rank): step for attempt, rank, step in saved["missing_from"]}
+        return Ledger(files, missing_from, frozenset(saved.get("own_loss", ())))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return Ledger()
 
@@ -83,6 +85,7 @@ def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
         "columns": columns,
         "files": files,
         "missing_from": missing_from,
+        "own_loss": sorted(ledger.own_loss),
     }
     with atomic_path(root / NAME) as temporary:
         temporary.write_text(json.dumps(saved), encoding="utf-8")
@@ -91,6 +94,7 @@ def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
 def _changes(old: Ledger, new: Ledger) -> Iterator[Batch]:
     for file in {f for f in old.files if f.usable} ^ {f for f in new.files if f.usable}:
         yield from (Batch(span.attempt, span.first_step, span.last_step) for span in file.spans)
+    yield from (Batch(attempt, FIRST_STEP, LAST_STEP) for attempt in old.own_loss ^ new.own_loss)
     for owner in {*old.missing_from, *new.missing_from}:
         low, high = sorted(ledger.missing_from.get(owner, LAST_STEP) for ledger in (old, new))
         if low < high:

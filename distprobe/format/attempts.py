@@ -59,6 +59,9 @@ class RankRecord:
     wrapped_names: dict[str, str] = field(default_factory=dict)
     # What the reference probe could not check, each with the reason.
     skipped: dict[str, str] = field(default_factory=dict)
+    # Where the rows named `loss` come from: "log" for the job's own calls, the name of a trainer,
+    # or "backward". It is empty if there are none.
+    loss_source: str = ""
     rows_written: int = 0
     rows_dropped: int = 0
     warnings: list[str] = field(default_factory=list)

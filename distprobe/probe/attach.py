@@ -16,21 +16,26 @@ from typing_extensions import Unpack
 from distprobe.format.attach_config import AttachKeys
 from distprobe.format.errors import ConfigError
 from distprobe.probe.collectors.scopes import check_scope
-from distprobe.probe.collectors.state import saved_items
+from distprobe.probe.discovery.successors import Successors
 from distprobe.probe.discovery.watch import Discovery
+from distprobe.probe.journal import Journal
 from distprobe.probe.launch import current_launch
-from distprobe.probe.model.inspection import inspect_model
-from distprobe.probe.model.layouts import Layout, is_dtensor, local_values
+from distprobe.probe.link import TrainerLink
+from distprobe.probe.model.inspection import Model, inspect_model
 from distprobe.probe.model.matching import list_names, require_matches
 from distprobe.probe.model.optimizers import innermost
+from distprobe.probe.model.surroundings import ModuleRegistry
+from distprobe.probe.model.wrappers import unwrap
 from distprobe.probe.output.closing import merge_if_last
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.rendezvous import join_run
-from distprobe.probe.output.rows import Item
 from distprobe.probe.session import Session
 from distprobe.probe.settings import Settings, parse_settings
-from distprobe.probe.step.forwards import batch_layout
-from distprobe.probe.trainers.link import TrainerLink
+from distprobe.probe.trainers import ADAPTERS
+from distprobe.probe.trainers.plain import PlainTorch
+
+# The probes of this process that have not been closed, oldest first.
+_open: list["Probe"] = []
 
 
 class Probe:
@@ -43,11 +48,16 @@ class Probe:
         self._folder = join_run(settings.run_dir)
         self._pid = os.getpid()
         self._closed = False
-        self._started: Session | None = None
         self._discovers = models is None
-        self._discovery = Discovery(self._session, self.checkpoint) if models is None else None
-        # The names logged before the update of the latest step that had any.
-        self._logged_early: tuple[object, set[str]] = (None, set())
+        # On one rank, a given model's wrappers say nothing about its layout.
+        self._registry = ModuleRegistry(scan=self._discovers or current_launch().world_size > 1)
+        self._discovery = Discovery(self._session, self._registry) if self._discovers else None
+        finder = self._discovery or Successors(
+            self._session, self._registry, is_newest=lambda: _open[-1] is self
+        )
+        self._link = TrainerLink(self._session, finder, self._trainer_saved)
+        self._adapters = [adapter(self._link, rank) for rank, adapter in enumerate(ADAPTERS)]
+        _open.append(self)
         atexit.register(self._close_at_exit)
         try:
             for optimizer in optimizers:
@@ -60,10 +70,24 @@ class Probe:
 
     def _session(self) -> Session:
         # A script learns its rank only once it runs, so the attempt is joined on first use.
-        if self._started is None:
+        if (session := self._link.session) is None:
             output = RankOutput(self._folder, self._settings)
-            self._started = Session(self._settings, output, self._discovers)
-        return self._started
+            session = Session(self._settings, output, self._registry, self._discovers)
+            self._journal = Journal(session)
+            self._link.started(session)
+            if not self._closed:
+                self._adapters.append(PlainTorch(self._link, len(ADAPTERS)))
+        return session
+
+    def _is_replaced_by(self, settings: Settings, models: dict[str, nn.Module] | None) -> bool:
+        """Whether the job has dropped all its models, or is making the same call once more."""
+        if self._discovers:
+            return models is None and settings == self._settings
+        if (session := self._link.session) is None:
+            return False
+        alive = {k: m.inner for k, m in session.catalog.models.items() if not m.is_gone}
+        given = {key: unwrap(module) for key, module in (models or {}).items()}
+        return not alive or (alive == given and settings == self._settings)
 
     @property
     def run_dir(self) -> Path:
@@ -82,43 +106,15 @@ class Probe:
         before that update as well: then the loop has come round, and the next step has begun.
         """
         if not self._closed:
-            self._session().errors.guarded(f"log {name!r}", self._log)(str(name), value)
-
-    def _log(self, name: str, value: Any) -> None:
-        session = self._session()
-        if not isinstance(value, torch.Tensor):
-            exact = torch.float64 if isinstance(value, float) else None
-            value = torch.as_tensor(value, dtype=exact, device="cpu")
-        step, names = self._logged_early
-        if session.clock.ended and step is session.clock.step and name in names:
-            session.advance()
-        if not session.clock.ended:
-            names = names if step is session.current_step() else set()
-            self._logged_early = (session.current_step(), names | {name})
-        session.catalog.glance()
-        layout = (
-            batch_layout(value, session.catalog.models[0]) if session.catalog.models else Layout()
-        )
-        if is_dtensor(value) and layout.layout == "partial" and value.dim() == 0:
-            session.errors.warn(
-                f"partial {name}",
-                f"{name!r} is one term of a sum over ranks, so only its sketch can be merged; "
-                "log its full_tensor() instead",
-            )
-        session.record("logged", [Item(name, local_values(value), layout)])
+            self._session().errors.guarded(f"log {name!r}", self._journal.log)(str(name), value)
 
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Record the weights that were just saved to `path`. Call it on every rank."""
         if not self._closed:
-            self._session().errors.guarded("record a checkpoint", self._checkpoint)(path)
+            self._session().errors.guarded("record a checkpoint", self._journal.checkpoint)(path)
 
-    def _checkpoint(self, path: str | os.PathLike[str]) -> None:
-        session = self._session()
-        session.catalog.glance()
-        label = self._folder.label(Path(path).expanduser())
-        for model in session.catalog.models:
-            session.record("saved_param", saved_items(model, label))
-        session.output.writer.flush_soon()
+    def _trainer_saved(self, path: Any, model: Model) -> None:
+        self._journal.checkpoint(path, model)
 
     def scope(
         self, module: nn.Module, name: str, tensors: bool = False
@@ -145,6 +141,10 @@ class Probe:
             return
         self._closed = True
         atexit.unregister(self._close_at_exit)
+        _open.remove(self)
+        self._registry.close()
+        for adapter in self._adapters:
+            adapter.close()
         silence = None
         if self._discovery is not None:
             self._discovery.close()
@@ -233,15 +233,12 @@ def attach(
             require_matches(settings.selections, seen)
         if settings.keys.list_names:
             list_names(settings.selections, seen, launch.rank)
+    # A notebook's cell that runs again, or the next trial of a sweep, ends the earlier probe.
+    for earlier in [probe for probe in _open if probe._is_replaced_by(settings, models)]:
+        earlier.close()
     return Probe(settings, models, optimizers)
 
 
-def attach_to_trainer(
-    model: nn.Module, optimizer: Any, keys: Mapping[str, Any]
-) -> tuple[Probe, TrainerLink]:
-    """`attach` for a trainer's callback, which has the loss logged as a script does."""
-    probe = attach(model, optimizer, **keys)
-    session = probe._session()
-    session.logs_losses = True
-    session.catalog.replan()
-    return probe, TrainerLink(session, probe.checkpoint)
+def check_keys(probes: Any, keys: Mapping[str, Any]) -> None:
+    """Refuse wrong arguments for a later `attach`, before the job knows how many ranks it has."""
+    parse_settings(probes, **{**keys, "ranks": "all"})

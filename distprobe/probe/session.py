@@ -1,6 +1,6 @@
-"""Leads one rank's probes through each step."""
+"""Builds one rank's parts, and leads them through each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,31 +11,31 @@ from distprobe.probe import torch_private
 from distprobe.probe.collectors.activations import Activations
 from distprobe.probe.collectors.fast_path import FastPath
 from distprobe.probe.collectors.gradients import Gradients
-from distprobe.probe.collectors.loss import BackwardLoss
+from distprobe.probe.collectors.inputs import record_inputs
 from distprobe.probe.collectors.scopes import Scopes
 from distprobe.probe.collectors.state import OptimizerState, Updates, Values
 from distprobe.probe.collectors.stop_on_nan import StopOnNan
-from distprobe.probe.model import zero
-from distprobe.probe.model.inspection import least_precise
+from distprobe.probe.hooks.modules import Found
+from distprobe.probe.model.inspection import Model, least_precise
 from distprobe.probe.model.optimizers import restored_steps
-from distprobe.probe.model.weights import Weight
+from distprobe.probe.model.surroundings import ModuleRegistry
 from distprobe.probe.output.rank import RankOutput
-from distprobe.probe.output.recorder import Held, without_collection
-from distprobe.probe.output.rows import Item, Step
+from distprobe.probe.output.recorder import without_collection
 from distprobe.probe.rerun.reference import Reference
 from distprobe.probe.settings import Settings
 from distprobe.probe.step.catalog import Catalog
-from distprobe.probe.step.clock import Clock
-from distprobe.probe.step.collector import Collector, Update
+from distprobe.probe.step.clock import Clock, Phase
+from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.forwards import ForwardTracker
-from distprobe.probe.step.optimizer_watch import OptimizerWatch
+from distprobe.probe.step.losses import Losses
+from distprobe.probe.step.sink import RowSink
 from distprobe.probe.step.steering import Steering
+from distprobe.probe.step.update import Update
 
 # In the order in which they act at each moment of a step.
 COLLECTORS: tuple[type[Collector], ...] = (
     Values,
     Activations,
-    BackwardLoss,
     Gradients,
     StopOnNan,
     Updates,
@@ -46,137 +46,195 @@ COLLECTORS: tuple[type[Collector], ...] = (
 
 
 class Session:
-    def __init__(self, settings: Settings, output: RankOutput, discovering: bool) -> None:
-        self.settings = settings
-        self.output = output
-        self.errors = output.errors
-        self.catalog = Catalog(settings, output, discovering, self._renew_hooks)
-        # A job that never calls `log` has the loss that its model returns logged for it.
-        self.logs_losses = discovering
-        self.clock = Clock()
-        # The kinds of row that the current step captures.
-        self.kinds: frozenset[str] = frozenset()
-        # The scale of this step's gradients, if the step is captured and has one.
-        self.loss_scale: float | Tensor | None = None
-        # Whether the shared steps and ranks, which scopes go by, take the current step.
-        self.selected = False
-        self._by_hand = False
-        self._updates: list[Update] = []
-        self._captured: set[str] = set()
-        self.passes = ForwardTracker(self)
-        self.scopes = Scopes(self)
-        self.collectors = [self.passes, self.scopes, *(collector(self) for collector in COLLECTORS)]
-        self.watch = OptimizerWatch(self, self.errors)
-        self._steering = Steering(self)
+    def __init__(
+        self, settings: Settings, output: RankOutput, registry: ModuleRegistry, discovering: bool
+    ) -> None:
+        self.settings, self.output, self.errors = settings, output, output.errors
+        record = output.record
+        self.clock = clock = Clock(self._first_number)
+        self.catalog = catalog = Catalog(
+            settings, output.launch, record, registry, discovering, self._renew_hooks
+        )
+        self.rows = rows = RowSink(output, clock, catalog)
+        self.forwards = ForwardTracker(catalog, clock, self.errors, self)
+        self.losses = Losses(catalog, clock, rows, record, self.errors, settings.keys.log_backward)
+        self._context = Context(
+            settings=settings,
+            catalog=catalog,
+            clock=clock,
+            rows=rows,
+            errors=self.errors,
+            begin=self.begin,
+            in_step=self.forwards.in_step,
+            is_idle=self._is_idle,
+        )
+        self.scopes = Scopes(self._context)
+        self._collectors = [self.scopes, *(collector(self._context) for collector in COLLECTORS)]
+        self._always_on = [collector for collector in self._collectors if collector.every_step]
+        self._steering = Steering(settings, output, catalog, clock)
         output.writer.chore = self._steering.poll
+        # Whether the job ends its steps with `probe.step()`, and has no optimizer that we know.
+        self._by_hand = False
+        # The scale of a trainer that has a scaler of its own, for the coming step.
+        self._trainers_scale: float | None = None
+        self._updates: list[Update] = []
+        # The keys of the models that have joined this step, and of those that ran or were updated.
+        self._joined: set[str] = set()
+        self._used: set[str] = set()
+        self._captured: set[str] = set()
 
     def _renew_hooks(self) -> None:
-        for collector in self.collectors:
+        self.forwards.plan()
+        kinds = self.clock.kinds if self.clock.running else frozenset(self.catalog.planned)
+        for collector in self._collectors:
             collector.plan()
-            collector.prepare(self.kinds if self.clock.running else frozenset(self.catalog.planned))
+            collector.prepare(kinds)
 
-    def weights(self, kind: str) -> list[Weight]:
-        """The parameters or buffers that get a row of this kind in this step."""
-        return self.catalog.weights(kind) if kind in self.kinds else []
+    @property
+    def _listening(self) -> list[Collector]:
+        return self._collectors if self.clock.captured else self._always_on
 
-    # Rows
+    def _tell(self, act: Callable[[Collector], None]) -> None:
+        if collectors := self._listening:
+            with without_collection():
+                for collector in collectors:
+                    try:
+                        act(collector)
+                    except Exception as error:
+                        self.errors.report(f"capture {type(collector).__name__.lower()}", error)
 
-    def record(self, kind: str, items: Sequence[Item], keep: tuple[str, ...] | None = None) -> None:
-        if items:
-            keep = self.catalog.copies(kind) if keep is None else keep
-            self.output.recorder.record(self.current_step(), kind, items, keep)
+    # The start of a step
 
-    def hold(self, kind: str, items: Sequence[Item]) -> Held:
-        return self.output.recorder.hold(kind, items, self.catalog.copies(kind))
-
-    def release(self, kind: str, held: Held) -> None:
-        self.output.recorder.release(self.current_step(), kind, held)
-
-    def computes_in(self, dtype: torch.dtype | None) -> None:
-        step = self.current_step()
-        if step.compute_dtype != dtype:
-            step.compute_dtype = least_precise(step.compute_dtype, dtype)
-
-    def scaled(self, scale: Tensor) -> None:
-        if self.catalog.models and self.begin() and (self.kinds or self.selected):
-            self.loss_scale = float(scale) if scale.is_cpu else scale.clone()
-            self.current_step().loss_scale = self.loss_scale
-
-    # The course of a step
-
-    def current_step(self) -> Step:
-        return self.clock.step or self.clock.advance(self._first_number())
-
-    def _first_number(self) -> int:
-        known = [self.settings.start_step, self.clock.announced]
-        known += map(restored_steps, self.catalog.optimizers)
+    def _first_number(self, announced: int | None) -> int:
+        known = [self.settings.start_step, announced]
         number = next((number for number in known if number is not None), None)
+        if number is None:
+            restored = map(restored_steps, self.catalog.optimizers)
+            number = next((number for number in restored if number is not None), None)
         if number is None and self.output.record.attempt > 0:
             self.errors.warn(
                 "start",
                 f"attempt {self.output.record.attempt} counts its steps from 0, since no optimizer "
                 "state was restored; if the job resumed, set start_step",
             )
-        self.clock.announced = None
         self.output.record.first_step = number or 0
         return number or 0
 
+    def announce(self, number: int, loss_scale: float | None) -> None:
+        """A trainer says which step comes next. An explicit `start_step` overrides its count."""
+        clock = self.clock
+        if self.settings.start_step is None and clock.announce(number):
+            if clock.stepped:
+                self._end()
+            elif clock.phase is not Phase.ENDED:
+                # What ran so far was no step of the trainer's, or one that it gave up.
+                self.advance()
+                if not clock.n_ended:
+                    self.output.record.first_step = number
+        if loss_scale is not None and clock.running:
+            self.scaled(loss_scale)
+        elif loss_scale is not None:
+            self._trainers_scale = loss_scale
+
     def advance(self) -> None:
-        """Leave the step that has ended."""
-        self._tell("end")
-        self.kinds, self.selected, self.loss_scale = frozenset(), False, None
-        announced, self.clock.announced = self.clock.announced, None
-        # A trainer's count can stand still over a skipped step, and rows must stay apart.
-        self.clock.advance(max(self.current_step().number + 1, announced or 0))
+        """Leave the current step for the next."""
+        self._leave()
+        self.clock.advance()
+
+    def _leave(self) -> None:
+        self._tell(lambda collector: collector.end())
+        self.losses.write()
 
     def begin(self) -> bool:
-        """Make sure that a step is under way. False in a forked child, which captures nothing."""
-        if self.clock.running:
+        """Make sure that a step is running. False in a forked child, which captures nothing."""
+        clock, catalog = self.clock, self.catalog
+        if clock.running:
             return True
         if self.output.recorder.forked:
             return False
-        if self.clock.ended:
+        if clock.phase is Phase.ENDED:
             self.advance()
-        self.catalog.resurvey()
         self.errors.raise_deferred()
-        number = self.current_step().number
-        self._take_switches(number)
-        self.kinds, self.selected = self.catalog.kinds_at(number), self.catalog.selects(number)
-        self._captured |= self.kinds
-        self.clock.running = True
-        for model in self.catalog.models if self.kinds else ():
-            self.computes_in(model.compute_dtype)
-            if scale := zero.loss_scale(model.engine):
-                self.loss_scale = self.current_step().loss_scale = scale
-        for collector in self.collectors:
-            collector.prepare(self.kinds)
-        self._tell("begin")
+        number = clock.step.number
+        self._steering.switch(number)
+        kinds, selected = catalog.kinds_at(number), catalog.selects(number)
+        if catalog.refresh(thorough=bool(kinds or self._always_on)):
+            # The model may have been cast since the step before.
+            clock.step.compute_dtype = None
+        clock.begin(kinds, selected)
+        self._captured |= kinds
+        self._joined, self._used = set(), set()
+        if self._trainers_scale is not None:
+            self.scaled(self._trainers_scale)
+            self._trainers_scale = None
+        for collector in self._collectors:
+            collector.prepare(kinds)
+        self._tell(lambda collector: collector.begin())
+        for key in list(catalog.models):
+            if key not in catalog.resting:
+                self._join(key)
         return True
 
-    def is_idle(self) -> bool:
-        """Whether a forward is under way in a step that captures nothing."""
-        return not (self.kinds or self.selected) and self.clock.running and self.passes.under_way
+    def _join(self, key: str) -> None:
+        model = self.catalog.models.get(key)
+        if self.clock.kinds and model is not None and key not in self._joined:
+            self._joined.add(key)
+            self.computes_in(model.compute_dtype)
+            self._tell(lambda collector: collector.join(model))
 
-    def _take_switches(self, step: int) -> None:
-        switches, record = self._steering.switches, self.output.record
-        while switches and switches[0].step <= step:
-            switch = switches.popleft()
-            if switch.step < step:
-                late = f"steer was meant for step {switch.step}, and took effect here at {step}"
-                self.errors.warn(f"steer {step}", late)
-            record.earlier_plans.append({"until": step, "plan": record.plan})
-            self.catalog.select(switch.selections, switch.shared)
-            self.output.writer.flush_soon()
+    def training_pass(self, key: str) -> bool:
+        """A model runs or is updated as part of a step. Returns whether a step is running now."""
+        if not self.begin():
+            return False
+        self._used.add(key)
+        self.catalog.resting.discard(key)
+        self._join(key)
+        return True
 
-    def _tell(self, moment: str, *args: Any) -> None:
-        if not (self.kinds or self.selected):
+    # The passes
+
+    def _is_idle(self) -> bool:
+        clock = self.clock
+        return not (clock.kinds or clock.selected) and clock.running and self.forwards.under_way
+
+    def computes_in(self, dtype: torch.dtype | None) -> None:
+        step = self.clock.step
+        if step.compute_dtype != dtype:
+            step.compute_dtype = least_precise(step.compute_dtype, dtype)
+
+    def inputs(self, model: Model, found: Found) -> None:
+        record_inputs(self._context, model, found)
+
+    def scaled(self, scale: float | Tensor) -> None:
+        clock = self.clock
+        if not (self.catalog.models and self.begin()):
             return
-        with without_collection():
-            for collector in self.collectors:
-                try:
-                    getattr(collector, moment)(*args)
-                except Exception as error:
-                    self.errors.report(f"capture {type(collector).__name__.lower()}", error)
+        if clock.captured:
+            if isinstance(scale, Tensor):
+                scale = float(scale) if scale.is_cpu else scale.clone()
+            clock.step.loss_scale = scale
+        clock.loss_scale = scale
+
+    def backward(self, loss: Tensor, inputs: Any, unscaled: Tensor | None) -> None:
+        """A backward pass is about to start from `loss`."""
+        clock, catalog = self.clock, self.catalog
+        clock.updated()
+        if not clock.running and catalog.models and self.losses.wanted:
+            # No hook sees the forward pass of a compiled or scripted model.
+            number = clock.next_number if clock.phase is Phase.ENDED else clock.step.number
+            if catalog.kinds_at(number):
+                reached = self.losses.reached(loss, inputs)
+                weights = (w for model in catalog.models.values() for w in model.parameters)
+                if any(id(weight.held()) in reached for weight in weights):
+                    self.begin()
+        if clock.running:
+            self.losses.from_backward(loss, inputs, unscaled)
+
+    def reduced(self) -> None:
+        if self.clock.running:
+            self._tell(lambda collector: collector.reduced())
+
+    # The update
 
     def counts(self, optimizer: Any) -> bool:
         """Whether this optimizer's step is one of ours."""
@@ -184,65 +242,92 @@ class Session:
             return False
         if not self.clock.running and torch_private.in_state_initialisation():
             return False
-        return optimizer in self.catalog.optimizers or (
-            not self._by_hand and self.catalog.adopt(optimizer)
-        )
+        if optimizer in self.catalog.optimizers:
+            return True
+        if not self._by_hand and self.catalog.adopt(optimizer):
+            return True
+        self.losses.other_optimizer(optimizer)
+        return False
 
     def before_update(self, optimizer: Any, still_scaled: bool) -> None:
-        if self.clock.has_stepped(optimizer):
-            self.finish()
+        clock, catalog = self.clock, self.catalog
+        if clock.has_stepped(optimizer):
+            self._end()
         self.begin()
-        self.clock.stepping(optimizer)
+        for key in sorted(catalog.models_of(optimizer)):
+            self.training_pass(key)
+        clock.updating(optimizer)
+        self.losses.applied_by(optimizer)
         self._updates = []
-        if self.kinds:
-            *owned, rest = self.catalog.updates(self.loss_scale)
-            scale = self.loss_scale if still_scaled else None
+        if clock.kinds or self._always_on:
+            *owned, unheld = catalog.updates(clock.loss_scale)
+            scale = clock.loss_scale if still_scaled else None
             self._updates = [replace(u, scale=scale) for u in owned if u.optimizer is optimizer]
-            self._updates += [] if self.clock.awaits(self.catalog.optimizers) else [rest]
+            if not clock.awaits(catalog.active_optimizers()):
+                self._updates.append(unheld)
         for update in self._updates:
-            self._tell("before_update", update)
+            self._before(update)
+
+    def _before(self, update: Update) -> None:
+        self._tell(lambda collector: collector.before_update(update))
+
+    def _after(self, update: Update) -> None:
+        self._tell(lambda collector: collector.after_update(update))
 
     def after_update(self, optimizer: Any) -> None:
         updates, self._updates = self._updates, []
         for update in updates:
-            self._tell("after_update", update)
-        if self.clock.running and not self.clock.awaits(self.catalog.optimizers):
-            self.finish()
+            self._after(update)
+        self.clock.updated()
+        if self.clock.running and not self.clock.awaits(self.catalog.active_optimizers()):
+            self._end()
 
-    def finish(self) -> None:
-        number = self.current_step().number
-        self.passes.step_finished()
-        self.clock.finish()
-        self.output.record.last_step = number
+    # The end of a step
+
+    def _end(self) -> None:
+        self.forwards.step_ended()
+        self.losses.step_ended()
+        self.catalog.rest(but=self._used)
+        self.clock.end()
+        self.output.record.last_step = self.clock.step.number
         self.output.writer.step_ended()
-        for collector in self.collectors:
-            collector.prepare(self.catalog.kinds_at(number + 1))
+        kinds = self.catalog.kinds_at(self.clock.next_number)
+        for collector in self._collectors:
+            collector.prepare(kinds)
 
     def end_by_hand(self) -> None:
         """End the step, unless an optimizer just has."""
-        if not self.clock.ended:
+        clock = self.clock
+        if clock.phase is not Phase.ENDED:
             self._by_hand = self._by_hand or not self.catalog.optimizers
             self.begin()
-            for update in self.catalog.updates(self.loss_scale) if self.kinds else ():
-                if not self.clock.has_stepped(update.optimizer):
-                    self._tell("before_update", update)
-            self.finish()
+            if not clock.stepped:
+                self.losses.applied_by(None)
+            for update in self.catalog.updates(clock.loss_scale) if self._listening else ():
+                if update.optimizer is None or not clock.has_stepped(update.optimizer):
+                    self._before(update)
+            self._end()
         self.advance()
 
     def close(self, warn: bool) -> None:
-        self.watch.close()
+        self._updates = []
         try:
-            if self.clock.ended:
-                self._tell("end")
+            if self.clock.phase is Phase.ENDED:
+                self._leave()
+            else:
+                # `stop_on_nan` may have ended the job in the middle of the update.
+                self.losses.step_ended()
+                self.losses.write()
         finally:
-            for collector in self.collectors:
+            self.forwards.close()
+            for collector in self._collectors:
                 collector.close()
         if warn:
             self._warn_of_silence()
-        self.kinds = frozenset()
+        self.clock.kinds = frozenset()
 
     def _warn_of_silence(self) -> None:
-        if not self.clock.has_ended:
+        if not self.clock.n_ended:
             if self.clock.running and not self.catalog.optimizers:
                 self.errors.warn(
                     "no step", "no step ended; pass the optimizer, or call probe.step()"

@@ -1,8 +1,9 @@
 """Every use of a private torch name. The tests check each against the installed torch."""
 
 import sys
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +60,34 @@ def is_fake(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def is_tracing() -> bool:
+    """Whether torch.export, torch.jit.trace or torch.fx is running the model to record it."""
+    fx = torch.fx._symbolic_trace._is_fx_tracing_flag
+    return bool(fx or torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
+# Hooks on parameters. `swap_tensors` exchanges the C++ tensor, which calls the hooks, and leaves
+# their table with the Python object, where hooks that are registered later never run.
+
+
+def data_id(tensor: Tensor) -> int:
+    return int(tensor._cdata)
+
+
+def holds_hook(tensor: Tensor, handle: RemovableHandle) -> bool:
+    return handle.id in (tensor._backward_hooks or ())
+
+
+def connect_gradient_hooks(tensor: Tensor) -> None:
+    if isinstance(tensor, nn.Parameter) and tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
+def drop_empty_hooks(tensor: Any) -> None:
+    if isinstance(tensor, nn.Parameter) and not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
 # Modules
 
 _own_hook_ids: set[int] = set()
@@ -68,25 +97,47 @@ _HOOK_DICTS = (
 )
 
 
-def _without_own_hooks(hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    others = [item for item in hooks.items() if item[0] not in _own_hook_ids]
-    return OrderedDict, (), None, None, iter(others)
+def _others(table: "weakref.ref[Any]") -> "OrderedDict[int, Any]":
+    hooks = table() or {}
+    return OrderedDict(item for item in hooks.items() if item[0] not in _own_hook_ids)
 
 
-def hide_from_copies(module: nn.Module, handle: RemovableHandle) -> None:
-    """Make pickle and deepcopy, which ask the instance for `__reduce_ex__`, omit this hook."""
-    _own_hook_ids.add(handle.id)
-    for hooks in (getattr(module, name) for name in _HOOK_DICTS):
-        if handle.id in hooks:
-            hooks.__reduce_ex__ = partial(_without_own_hooks, hooks)
+def _reduce_others(table: "weakref.ref[Any]", protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter(_others(table).items())
 
 
-def remove_hidden(module: nn.Module, handle: RemovableHandle) -> None:
-    handle.remove()
-    _own_hook_ids.discard(handle.id)
-    for hooks in (getattr(module, name) for name in _HOOK_DICTS):
-        if _own_hook_ids.isdisjoint(hooks):
-            vars(hooks).pop("__reduce_ex__", None)
+def _values_of_others(table: "weakref.ref[Any]") -> Any:
+    return _others(table).values()
+
+
+class HiddenHook:
+    """Hides one of our module hooks from all but the module's call. It holds no module alive.
+
+    A call goes through the `items()` of the module's tables of hooks. Pickle and deepcopy ask a
+    table for `__reduce_ex__`, and `torch.jit.script` and quantisation copy its `values()`.
+    """
+
+    def __init__(self, module: nn.Module, handle: RemovableHandle) -> None:
+        self.handle = handle
+        _own_hook_ids.add(handle.id)
+        tables = (getattr(module, name) for name in _HOOK_DICTS)
+        self._tables = [weakref.ref(hooks) for hooks in tables if handle.id in hooks]
+        for table in self._tables:
+            vars(table()).update(
+                __reduce_ex__=partial(_reduce_others, table),
+                values=partial(_values_of_others, table),
+            )
+
+    def is_in_place(self) -> bool:
+        return self.handle.id in (self.handle.hooks_dict_ref() or ())
+
+    def remove(self) -> None:
+        self.handle.remove()
+        _own_hook_ids.discard(self.handle.id)
+        for table in self._tables:
+            if (hooks := table()) is not None and _own_hook_ids.isdisjoint(hooks):
+                for name in ("__reduce_ex__", "values"):
+                    vars(hooks).pop(name, None)
 
 
 def has_own_hooks(module: nn.Module) -> bool:
@@ -122,7 +173,7 @@ def hide_from_fast_path(layer: nn.Module) -> Callable[[], None]:
 
 
 def pre_hooks(module: nn.Module) -> list[Any]:
-    return list(module._forward_pre_hooks.values())
+    return [hook for _, hook in module._forward_pre_hooks.items()]
 
 
 def kwargs_of_call(hook_frame: FrameType) -> dict[str, Any]:
@@ -139,12 +190,32 @@ def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, child) for name, child in module._modules.items() if child is not None)
 
 
+def _as_dict(table: Any) -> dict[str, Any]:
+    """A TorchScript module's tables are views of its C++ object, and no dicts."""
+    return table if isinstance(table, dict) else dict(table.items())
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return _as_dict(module._buffers)
+
+
+def structure(modules: Iterable[nn.Module], with_tensors: bool) -> list[Any]:
+    """A list that changes when a child, parameter or buffer of `modules` comes, goes or is cast."""
+    found: list[Any] = []
+    for module in modules:
+        for name, child in module._modules.items():
+            found += (name, id(child))
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                found += (name, id(tensor), tensor.dtype) if with_tensors else (name,)
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                found.append(name)
+    return found
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -176,6 +247,13 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def skip_own_frame(function: Any) -> None:
+    """Keep `function` from being compiled on its own, and leave its callees as they are."""
+    frames = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
+
+
 def keep_in_order(operator: Any) -> None:
     """Give a custom operator an effect, so that the compiler neither drops nor reorders it."""
     from torch._higher_order_ops import effects
@@ -201,7 +279,8 @@ def current_scale(scaler: Any) -> Tensor | None:
 
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"].name == "UNSCALED"
+    # After a step that it skipped, the scaler has unscaled the gradients as well.
+    return state is not None and state["stage"].name != "READY"
 
 
 # torch.distributed
@@ -234,6 +313,16 @@ def called_from(*functions: str) -> bool:
     return frame is not None
 
 
+def callers() -> list[Any]:
+    """The modules and pipeline stages whose calls are on the stack."""
+    found, frame = [], sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_name in ("_call_impl", "forward_maybe_with_nosync"):
+            found.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    return found
+
+
 def in_shape_inference() -> bool:
     """Whether a pipeline stage is running its model on dummy data."""
     return called_from("_shape_inference", "_forward_metadata_inference")
@@ -244,21 +333,37 @@ def in_state_initialisation() -> bool:
     return called_from("_init_optim_state")
 
 
+def reduces_later(stage: Any) -> bool:
+    """Whether this pipeline stage reduces its gradients after its last backward pass returns."""
+    return hasattr(stage, "perform_reduce_grad")
+
+
 def pipeline_stage_class() -> Any:
     return loaded("torch.distributed.pipelining.stage", "_PipelineStageBase")
 
 
-@dataclass(frozen=True)
+def _is_alive(proxy: Any) -> bool:
+    try:
+        return proxy.__class__ is not None
+    except ReferenceError:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
 class Fsdp2Parameter:
     """A parameter under `fully_shard`, whose module holds it sharded or whole by turns."""
 
+    # Weak proxies of FSDP's objects for the parameter and for its group.
     state: Any
     unit: Any
+
+    def is_alive(self) -> bool:
+        return _is_alive(self.state)
 
     def sharded(self) -> Tensor:
         return self.state.sharded_param
 
-    def unsharded(self) -> Tensor | None:
+    def leaf(self) -> Tensor | None:
         return getattr(self.state, "_unsharded_param", None)
 
     def places(self) -> list[tuple[nn.Module, str]]:
@@ -290,15 +395,27 @@ def fsdp2_parameters(module: nn.Module) -> list[Fsdp2Parameter]:
     groups = getattr(state, "_fsdp_param_groups", None)
     if groups is None:
         groups = [state._fsdp_param_group]
-    return [Fsdp2Parameter(p, group) for group in groups if group for p in group.fsdp_params]
+    return [
+        Fsdp2Parameter(weakref.proxy(p), weakref.proxy(group))
+        for group in groups
+        if group
+        for p in group.fsdp_params
+    ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fsdp1Parameter:
     """One of the parameters that FullyShardedDataParallel flattens into a single tensor."""
 
+    # A weak proxy of the FullyShardedDataParallel.
     unit: Any
     index: int
+
+    def is_alive(self) -> bool:
+        return _is_alive(self.unit)
+
+    def leaf(self) -> Tensor:
+        return self._flat
 
     @property
     def _flat(self) -> Any:
@@ -360,7 +477,7 @@ def fsdp1_parameters(module: nn.Module) -> list[Fsdp1Parameter]:
         return []
     handle: Any = module._handle
     count = 0 if handle is None else len(handle.flat_param._param_infos)
-    return [Fsdp1Parameter(module, index) for index in range(count)]
+    return [Fsdp1Parameter(weakref.proxy(module), index) for index in range(count)]
 
 
 def is_flat_parameter(tensor: Tensor) -> bool:
@@ -416,20 +533,11 @@ def gradient_is_wanted(position: int) -> bool:
         return True
 
 
-def intercept_functions(handler: Callable[..., Any]) -> Callable[[], None]:
-    """Send each autograd Function to `handler(class, original, args)`. Returns how to undo this."""
-    own = vars(torch.autograd.Function)["apply"]
+def function_base() -> type:
+    """The class whose `apply` every autograd Function's call goes through."""
     # Where `apply` is written in Python, going in below it catches `f = Custom.apply` as well.
-    below = isinstance(own, classmethod)
-    base: Any = torch.autograd.function._SingleLevelFunction if below else torch.autograd.Function
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        method = super(base, function).apply if below else own.__get__(None, function)
-        original = partial(method, *args, **kwargs)
-        return original() if kwargs else handler(function, original, args)
-
-    base.apply = classmethod(apply)
-    return partial(delattr, base, "apply") if below else partial(setattr, base, "apply", own)
+    below = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    return torch.autograd.function._SingleLevelFunction if below else torch.autograd.Function
 
 
 def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

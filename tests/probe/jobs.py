@@ -68,10 +68,15 @@ def bits(model):
 
 
 def shards(run_dir, **filters):
-    """The rows as pyarrow reads them straight from the folder, in order of execution."""
+    """The rows as pyarrow reads them straight from the folder, in order of execution.
+
+    Rows of a loss that the probe worked out itself are given only to a `kind` or `name` filter.
+    """
     import pyarrow.parquet as pq
 
     rows = pq.read_table(f"{run_dir}/shards").to_pylist()
+    if not filters.keys() & {"kind", "name"}:
+        rows = [row for row in rows if not (row["kind"] == "logged" and row["module_type"])]
     rows = [row for row in rows if all(row[key] == value for key, value in filters.items())]
     return sorted(rows, key=lambda row: (row["attempt"], row["step"], row["rank"], row["seq"]))
 

@@ -287,7 +287,7 @@ def test_the_records_say_what_was_planned_and_how_it_ended(tmp_path, job):
         train(*job, 3)
         raise KeyError
     (record,) = read_ranks(open_folder(tmp_path), 0)
-    assert (record.status, record.last_step, record.rows_written) == ("failed", 2, 2 * 76)
+    assert (record.status, record.last_step, record.rows_written) == ("failed", 2, 2 * 77)
     assert record.plan["grads"]["steps"] == "0-:2"
     attempt = json.loads((tmp_path / "attempts/0000/attempt.json").read_text())
     assert (attempt["config"]["a"], attempt["versions"]["torch"]) == (1, torch.__version__)

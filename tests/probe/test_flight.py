@@ -70,9 +70,10 @@ def test_a_constant_mask_and_a_skipped_overflow_are_no_breakage(tmp_path):
     with attach(model, optimizer, tmp_path, "grads", flight=3, stop_on_nan=True) as probe:
         for step in range(5):
             probe.log("mask", torch.tensor([0, float("-inf")]))
-            scaler.scale(model(batch(0)).sum() * (1e38 if step == 2 else 1)).backward()
+            loss = model(batch(0)).sum()
+            scaler.scale(loss).backward()
             scaler.step(optimizer)
-            scaler.update()
+            scaler.update(3e38 if step == 1 else 1024.0)
             optimizer.zero_grad()
     assert steps(tmp_path, "grad") == []
 

@@ -212,7 +212,7 @@ def test_summary_equals_numpy_on_the_gathered_tensor(jobs, name):
     root, ranks = jobs
     rows = summary(root / name)
     truth = {key: value for rank in ranks for key, value in rank[name][0].items()}
-    unchecked = {key[:4] for key in rows if key[1] not in ("input", "local_grad")}
+    unchecked = {key[:4] for key in rows if key[1] not in ("input", "local_grad", "logged")}
     assert unchecked == truth.keys()
     for key, tensor in truth.items():
         row = rows[(*key, 0)]

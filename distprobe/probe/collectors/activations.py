@@ -2,52 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from distprobe.format.wording import some
 from distprobe.probe import torch_private
-from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, outputs
-from distprobe.probe.model.inspection import Model, module_type, unwrap
+from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, Wanted, outputs
+from distprobe.probe.hooks.tensors import on_gradient, readable
+from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import Layout, is_dtensor, local_values
+from distprobe.probe.model.wrappers import module_type, unwrap
 from distprobe.probe.output.rows import Item
-from distprobe.probe.step.collector import Collector
-from distprobe.probe.step.forwards import batch_layout, readable
-
-if TYPE_CHECKING:
-    from distprobe.probe.session import Session
+from distprobe.probe.step.collector import Collector, Context
 
 KINDS = frozenset({"activation", "activation_grad"})
-
-
-def on_gradient(
-    tensor: Tensor, callback: Callable[[Tensor], None], alone: bool = True
-) -> list[RemovableHandle]:
-    """Call back with the gradient of `tensor`'s present values, even if they change in place."""
-    base = torch_private.view_base(tensor) if type(tensor) is Tensor else None
-    # A part of a larger tensor may just be an output that nothing uses, such as a key cache.
-    if base is None or base.grad_fn is None or not (alone or base.numel() == tensor.numel()):
-        return [tensor.register_hook(lambda grad: None if grad is None else callback(grad))]
-    geometry = (tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
-    base_stride, fired = base.stride(), False
-
-    def on_view(gradient: Tensor | None) -> None:
-        nonlocal fired
-        fired = True
-        if gradient is not None:
-            callback(gradient)
-
-    def on_base(gradient: Tensor | None) -> None:
-        # Changing a view in place cuts its own node out of the graph, and the hook with it.
-        nonlocal fired
-        if not fired and gradient is not None:
-            laid_out = gradient.new_empty_strided(gradient.shape, base_stride).copy_(gradient)
-            callback(laid_out.as_strided(*geometry))
-        fired = False
-
-    return [tensor.register_hook(on_view), base.register_hook(on_base)]
 
 
 def _with_twins(model: Model, names: set[str]) -> set[str]:
@@ -62,12 +33,14 @@ def _with_twins(model: Model, names: set[str]) -> set[str]:
         for name in names
         if f"{name}.".startswith(f"{block}.")
     }
-    return names | ({block + tail for block in compiled for tail in tails} & model.modules.keys())
+    return names | {block + tail for block in compiled for tail in tails}.intersection(
+        model.modules
+    )
 
 
 class Activations(Collector):
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._hooks = HookSet()
         self._handles: list[RemovableHandle] = []
         self._chosen: dict[str, frozenset[str]] = {}
@@ -75,41 +48,41 @@ class Activations(Collector):
         self._expected = False
         # What a module returned before its tensor-parallel plan made that a plain tensor.
         self._planned_output: dict[str, tuple[Layout, Any]] = {}
-        self._on_gradient = session.errors.guarded("capture activations", self._record_gradient)
+        self._on_gradient = context.errors.guarded("capture activations", self._record_gradient)
 
     def plan(self) -> None:
-        session = self.session
-        self._chosen = {kind: session.catalog.names(kind) for kind in KINDS}
+        context = self.context
+        self._chosen = {kind: context.catalog.names(kind) for kind in KINDS}
         chosen = self._chosen["activation"] | self._chosen["activation_grad"]
         gradients = bool(self._chosen["activation_grad"])
-        guarded = partial(session.errors.guarded, "capture activations")
-        hooks: dict[Any, Callable[[], ModuleHook]] = {}
-        for index, model in enumerate(session.catalog.models):
-            for name in _with_twins(model, set(chosen & model.modules.keys())):
+        guarded = partial(context.errors.guarded, "capture activations")
+        hooks: Wanted = {}
+        for key, model in context.catalog.models.items():
+            for name in _with_twins(model, set(chosen.intersection(model.modules))):
                 module = model.modules[name]
-                listener = guarded(partial(self._ran, index, name, module_type(module)))
-                hooks[module, index, name, gradients] = partial(
-                    ModuleHook, module, listener, outputs, gradients=gradients, idle=session.is_idle
+                listener = guarded(partial(self._ran, key, name, module_type(module)))
+                hooks[module, (key, name, gradients)] = partial(
+                    ModuleHook, module, listener, outputs, gradients=gradients, idle=context.is_idle
                 )
                 if model.topology.size == model.topology.tp_size > 1:
                     inner: nn.Module = unwrap(module)
-                    peek = guarded(partial(self._peek, index, name))
-                    hooks[inner, index, name] = partial(
+                    peek = guarded(partial(self._peek, key, name))
+                    hooks[inner, (key, name)] = partial(
                         ModuleHook, inner, peek, outputs, prepend=True, eager_only=True
                     )
         self._hooks.renew(hooks)
 
-    def _peek(self, index: int, name: str, call: Call, found: Callable[[], Found]) -> None:
+    def _peek(self, key: str, name: str, call: Call, found: Callable[[], Found]) -> None:
         self._planned_output.pop(name, None)
-        if self.session.kinds & KINDS and len(tensors := found()) == 1:
+        if self.context.clock.kinds & KINDS and len(tensors := found()) == 1:
             if is_dtensor(tensor := tensors[0][1]):
-                layout = batch_layout(tensor, self.session.catalog.models[index])
+                layout = self.context.catalog.models[key].batch_layout(tensor)
                 self._planned_output[name] = (layout, local_values(tensor).shape)
 
     def _layout(self, model: Model, name: str, tensor: Tensor) -> Layout:
         layout, shape = self._planned_output.pop(name, (None, None))
         if layout is None or layout.layout == "local" or is_dtensor(tensor):
-            return batch_layout(tensor, model)
+            return model.batch_layout(tensor)
         if layout.layout == "global" and layout.region is not None:
             # The plan may have redistributed it. That goes through a collective, or a new shape.
             if type(tensor) is Tensor and tensor.shape == shape != layout.global_shape:
@@ -120,26 +93,21 @@ class Activations(Collector):
             return model.topology.local.whole(model.topology.tp_size)
         return model.topology.local
 
-    def _ran(
-        self, index: int, name: str, kind: str, call: Call, found: Callable[[], Found]
-    ) -> None:
-        session = self.session
+    def _ran(self, key: str, name: str, kind: str, call: Call, found: Callable[[], Found]) -> None:
+        context = self.context
         # Reentrant checkpointing sends the gradient to the recomputed outputs.
         recomputed = torch_private.in_backward()
-        if not (recomputed or session.passes.in_step(index, call)):
+        if not (recomputed or context.in_step(key, call)):
             return
         if call.compiled:
             self._check_precision(call, found())
-        wanted = [k for k in session.kinds & KINDS if name in self._chosen[k]]
-        if not wanted:
+        wanted = [k for k in context.clock.kinds & KINDS if name in self._chosen[k]]
+        if not wanted or (model := context.catalog.models.get(key)) is None:
             return
         self._fired.add(name)
-        model = session.catalog.models[index]
         if call.gradients:
             for slot, gradient in found() if "activation_grad" in wanted else ():
-                self._on_gradient(
-                    Item(name, None, model.topology.local, slot, kind), index, gradient
-                )
+                self._on_gradient(Item(name, None, model.topology.local, slot, kind), key, gradient)
             return
         tensors = readable(found())
         layouts = [self._layout(model, name, tensor) for _, tensor in tensors]
@@ -148,31 +116,31 @@ class Activations(Collector):
             for (slot, tensor), layout in zip(tensors, layouts, strict=True)
         ]
         if "activation" in wanted and not recomputed:
-            session.record("activation", items)
+            context.rows.record("activation", items)
         if "activation_grad" in wanted and not call.compiled:
             for (_, tensor), item in zip(tensors, items, strict=True):
                 if tensor.requires_grad:
-                    callback = partial(self._on_gradient, item._replace(tensor=None), index)
+                    callback = partial(self._on_gradient, item._replace(tensor=None), key)
                     self._handles += on_gradient(tensor, callback, alone=len(items) == 1)
 
-    def _record_gradient(self, item: Item, index: int, gradient: Tensor) -> None:
-        session = self.session
+    def _record_gradient(self, item: Item, key: str, gradient: Tensor) -> None:
+        context = self.context
         if is_dtensor(gradient):
-            item = item._replace(layout=batch_layout(gradient, session.catalog.models[index]))
-        item = item._replace(tensor=local_values(gradient), scale=session.loss_scale)
-        session.record("activation_grad", [item])
+            item = item._replace(layout=context.catalog.models[key].batch_layout(gradient))
+        item = item._replace(tensor=local_values(gradient), scale=context.clock.loss_scale)
+        context.rows.record("activation_grad", [item])
 
     def _check_precision(self, call: Call, found: Found) -> None:
         floats = [tensor for _, tensor in found if tensor.is_floating_point()]
         if call.autocast is not None or any(tensor.element_size() < 4 for tensor in floats):
-            self.session.errors.warn(
+            self.context.errors.warn(
                 "fusion",
                 "reading activations inside compiled 16-bit code changes what the compiler fuses, "
                 "so results may differ in rounding from a job without this probe",
             )
 
     def begin(self) -> None:
-        self._expected = self._expected or bool(self.session.kinds & KINDS)
+        self._expected = self._expected or bool(self.context.clock.kinds & KINDS)
 
     def end(self) -> None:
         while self._handles:
@@ -185,10 +153,13 @@ class Activations(Collector):
         if not silent:
             return
         cause = "the job did not call them, or called their forward() directly"
+        modules = (m.modules.get(n) for m in self.context.catalog.models.values() for n in silent)
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+            cause = "TorchScript modules take no hooks, so only their parameters can be read"
         if torch_private.has_compiled():
             cause += "; if they were compiled and run before attach, call torch.compiler.reset()"
         names = some(silent, 5)
-        self.session.errors.warn(
+        self.context.errors.warn(
             f"silent {len(silent)}", f"the hooks on {names} never fired in a captured step: {cause}"
         )
 

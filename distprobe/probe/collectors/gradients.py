@@ -1,29 +1,24 @@
 """The three gradient probes: before reduction, before clipping, and as the optimizer sees them."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
 from distprobe.probe import torch_private
-from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, outputs
+from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, Wanted, outputs
+from distprobe.probe.hooks.tensors import ParameterHook
 from distprobe.probe.model import zero
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import Held
 from distprobe.probe.output.rows import Item
-from distprobe.probe.step.collector import Collector, Update
-
-if TYPE_CHECKING:
-    from distprobe.probe.session import Session
+from distprobe.probe.step.collector import Collector, Context
+from distprobe.probe.step.update import Update
 
 KINDS = frozenset({"grad", "unclipped_grad", "local_grad"})
-# A pipeline stage reduces and rescales its gradients in these, after its last backward.
-_STAGE_METHODS = ("perform_reduce_grad", "scale_grads")
 
 
 def _reduced_by_hand(model: Model, weight: Weight) -> bool:
@@ -44,55 +39,54 @@ def _reduce_scale(model: Model, weight: Weight) -> float | None:
 class Gradients(Collector):
     """Hooks parameters for captured steps only, so that an idle backward calls nothing."""
 
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._module_hooks = HookSet()
-        self._taps: dict[Weight, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
+        self._taps: dict[Weight, ParameterHook] = {}
         self._armed = False
         self._models: dict[Weight, Model] = {}
         self._local: frozenset[Weight] = frozenset()
-        self._stages: list[Any] = []
         # The parameters that had a gradient in the last hooked step, in the order of backward.
         self._order: dict[Weight, int] = {}
         self._order_known = False
         self._queued = False
         self._unclipped: dict[int, Held] = {}
         self._updated: set[int] = set()
-        guarded = partial(session.errors.guarded, "capture gradients")
+        guarded = partial(context.errors.guarded, "capture gradients")
         self._on_gradient = guarded(self._gradient)
         self._on_output_gradient = guarded(lambda _: self._queue_unclipped())
         self._on_backward_end = guarded(self._backward_ended)
-        self._on_reduced = guarded(self._hold_unclipped)
 
     def plan(self) -> None:
-        session = self.session
+        context = self.context
         self._disarm()
-        self._unwrap_stages()
         self._order_known = False
-        if any(zero.hides_gradients(model.engine) for model in session.catalog.models):
-            if zero.HIDDEN_KINDS & session.catalog.planned.keys():
-                session.errors.warn(
+        models = list(context.catalog.models.values())
+        if any(zero.hides_gradients(model.engine) for model in models):
+            if zero.HIDDEN_KINDS & context.catalog.planned.keys():
+                context.errors.warn(
                     "zero",
                     "DeepSpeed's ZeRO keeps reduced gradients and optimizer state to itself, so "
                     "grads, unclipped_grads and optimizer write no rows; local_grads, "
                     "activation_grads and updates do",
                 )
-        chosen = {weight for kind in KINDS for weight in session.catalog.weights(kind)}
-        self._models = {w: m for m in session.catalog.models for w in m.parameters if w in chosen}
-        self._local = frozenset(session.catalog.weights("local_grad"))
-        hooks: dict[Any, Callable[[], ModuleHook]] = {}
-        guarded = partial(session.errors.guarded, "capture gradients")
-        for index, model in enumerate(session.catalog.models if chosen else ()):
-            for position, (unit, _) in enumerate(model.units):
-                listener = guarded(partial(self._unit_ran, index, position))
-                key = (unit, index, position)
-                hooks[key] = partial(ModuleHook, unit, listener, eager_only=True)
-            if session.catalog.weights("unclipped_grad"):
+        chosen = {weight for kind in KINDS for weight in context.catalog.weights(kind)}
+        self._models = {w: m for m in models for w in m.parameters if w in chosen}
+        self._local = frozenset(context.catalog.weights("local_grad"))
+        self._order = {}
+        hooks: Wanted = {}
+        guarded = partial(context.errors.guarded, "capture gradients")
+        for model in models if chosen else ():
+            for position, (reference, _) in enumerate(model.units):
+                if (unit := reference()) is not None:
+                    listener = guarded(partial(self._unit_ran, model.key, position))
+                    hook = partial(ModuleHook, unit, listener, eager_only=True)
+                    hooks[unit, (model.key, position)] = hook
+            if context.catalog.weights("unclipped_grad") and (root := model.root) is not None:
                 listener = guarded(self._root_ran)
-                hooks[model.root] = partial(
-                    ModuleHook, model.root, listener, outputs, eager_only=True
+                hooks[root, "output"] = partial(
+                    ModuleHook, root, listener, outputs, eager_only=True
                 )
-                self._wrap_stage(model.stage)
         self._module_hooks.renew(hooks)
 
     def prepare(self, kinds: frozenset[str]) -> None:
@@ -118,106 +112,93 @@ class Gradients(Collector):
     def _disarm(self) -> None:
         self._armed = False
         while self._taps:
-            self._taps.popitem()[1][1].remove()
+            weight, hook = self._taps.popitem()
+            hook.remove(weight.differentiated())
 
     def _tap(self, weight: Weight) -> None:
-        tensor, tap = weight.differentiated(), self._taps.get(weight)
-        if tensor is None or not tensor.requires_grad or (tap and tap[0]() is tensor):
+        tensor, hook = weight.differentiated(), self._taps.get(weight)
+        if tensor is None or is_lazy(tensor) or not tensor.requires_grad:
             return
-        if is_lazy(tensor):
+        if hook is not None and hook.is_on(tensor):
             return
         # FSDP1 makes new views for each forward. Their hooks go when their graph does.
-        if tap and weight.fsdp is None:
-            tap[1].remove()
-        handle = tensor.register_hook(partial(self._on_gradient, weight))
-        self._taps[weight] = (weakref.ref(tensor), handle)
+        if hook is not None and weight.fsdp is None:
+            hook.remove(tensor)
+        self._taps[weight] = ParameterHook(tensor, partial(self._on_gradient, weight))
 
-    def _unit_ran(self, index: int, position: int, call: Call, found: Any) -> None:
+    def _unit_ran(self, key: str, position: int, call: Call, found: Any) -> None:
         if self._armed:
-            for weight in self.session.catalog.models[index].units[position][1]:
+            for weight in self.context.catalog.models[key].units[position][1]:
                 if weight in self._models:
                     self._tap(weight)
 
     def _root_ran(self, call: Call, found: Callable[[], Found]) -> None:
         # Reentrant checkpointing nests backwards, and the model's output belongs to the outermost.
         self._queued = False
-        if "unclipped_grad" in self.session.kinds:
+        if "unclipped_grad" in self.context.clock.kinds:
             for _, tensor in found():
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._on_output_gradient)
 
     def _gradient(self, weight: Weight, gradient: Tensor | None) -> None:
-        session = self.session
-        if gradient is None or not self._armed or not session.begin():
+        context = self.context
+        if gradient is None or not self._armed or not context.begin():
             return
+        if weight not in self._models:
+            # The step that has just begun inspected the model again.
+            weight = next((w for w in self._models if w.name == weight.name), weight)
         self._order.setdefault(weight, len(self._order))
         # Megatron's fused kernels add to main_grad themselves, and hand autograd a dummy.
-        if "local_grad" in session.kinds and weight in self._local:
+        if "local_grad" in context.clock.kinds and weight in self._local:
             if not getattr(weight.held(), "grad_added_to_main_grad", False):
                 placed = weight.place_local(gradient, _reduce_scale(self._models[weight], weight))
-                item = Item(weight.name, *placed, "", weight.module_type, session.loss_scale)
-                session.record("local_grad", [item])
+                item = Item(weight.name, *placed, "", weight.module_type, context.clock.loss_scale)
+                context.rows.record("local_grad", [item])
         self._queue_unclipped()
 
     def _queue_unclipped(self) -> None:
-        if not self._queued and "unclipped_grad" in self.session.kinds:
+        if not self._queued and "unclipped_grad" in self.context.clock.kinds:
             if torch_private.in_backward():
                 self._queued = True
                 torch_private.after_backward(self._on_backward_end)
 
     def _backward_ended(self) -> None:
         self._queued = False
-        for model in self.session.catalog.models:
+        for model in self.context.catalog.models.values():
             ddp_waits = model.ddp is not None and not model.ddp.require_backward_grad_sync
             fsdp_waits = any(w.fsdp and not w.fsdp.reduces() for _, u in model.units for w in u[:1])
-            if ddp_waits or fsdp_waits or hasattr(model.stage, _STAGE_METHODS[0]):
+            if ddp_waits or fsdp_waits or torch_private.reduces_later(model.stage):
                 return
-        self._hold_unclipped()
+        self.reduced()
 
-    def _hold_unclipped(self) -> None:
+    def reduced(self) -> None:
         """Measure now. Only the optimizer's step will show that this backward was the last."""
-        session = self.session
-        for update in (
-            session.catalog.updates(session.loss_scale) if "unclipped_grad" in session.kinds else ()
-        ):
+        context = self.context
+        if "unclipped_grad" not in context.clock.kinds:
+            return
+        for update in context.catalog.updates(context.clock.loss_scale):
             if id(update.optimizer) not in self._updated:
-                items = self._items(update, "unclipped_grad", session.loss_scale)
-                self._unclipped[id(update.optimizer)] = session.hold("unclipped_grad", items)
-
-    def _wrap_stage(self, stage: Any) -> None:
-        def reporting(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            self._on_reduced()
-            return result
-
-        for name in _STAGE_METHODS:
-            if hasattr(stage, name) and name not in vars(stage):
-                setattr(stage, name, partial(reporting, getattr(stage, name)))
-                self._stages.append((stage, name))
-                return
-
-    def _unwrap_stages(self) -> None:
-        while self._stages:
-            delattr(*self._stages.pop())
+                items = self._items(update, "unclipped_grad", context.clock.loss_scale)
+                self._unclipped[id(update.optimizer)] = context.rows.hold("unclipped_grad", items)
 
     def before_update(self, update: Update) -> None:
-        session = self.session
+        context = self.context
         self._updated.add(id(update.optimizer))
         # Before an optimizer's first step reveals it, its parameters are held as being in none.
         key = id(update.optimizer) if id(update.optimizer) in self._unclipped else id(None)
         if held := self._unclipped.pop(key, None):
-            session.release("unclipped_grad", held)
-        session.record("grad", self._items(update, "grad", update.scale))
+            context.rows.release("unclipped_grad", held)
+        context.rows.record("grad", self._items(update, "grad", update.scale))
 
     def _items(self, update: Update, kind: str, scale: float | Tensor | None) -> list[Item]:
-        weights = update.among(self.session.weights(kind))[::-1]
+        weights = update.among(self.context.weights(kind))[::-1]
         order, last = self._order, len(self._order)
         weights.sort(key=lambda weight: order.get(weight, last))
         items = []
         for weight in weights:
             if not weight.trainable():
                 continue
-            if (placed := weight.gradient()) is not None:
+            if (placed := update.storage.gradient(weight)) is not None:
                 self._order_known = self._order_known and weight in order
                 if kind == "unclipped_grad" and _reduced_by_hand(
                     model := self._models[weight], weight
@@ -226,7 +207,7 @@ class Gradients(Collector):
                     placed = placed[0], model.topology.local
                 items.append(update.item(weight, placed, scale=scale))
             elif update.optimizer is None and weight in self._order:
-                self.session.errors.warn(
+                self.context.errors.warn(
                     "hidden gradients",
                     f"backward made a gradient for {weight.name}, but the trainer moved it out of "
                     f".grad and .main_grad, so it has no {kind} rows; local_grads still sees it",
@@ -237,5 +218,4 @@ class Gradients(Collector):
 
     def close(self) -> None:
         self._disarm()
-        self._unwrap_stages()
         self._module_hooks.renew({})

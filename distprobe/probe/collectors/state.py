@@ -1,23 +1,17 @@
 """The probes of a model's state: params, buffers, updates, optimizer, and what is saved."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from distprobe.probe import torch_private
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import is_dtensor
-from distprobe.probe.model.optimizers import is_zero, state_of
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import quietly
 from distprobe.probe.output.rows import Item
-from distprobe.probe.step.collector import Collector, Update
-
-if TYPE_CHECKING:
-    from distprobe.probe.session import Session
+from distprobe.probe.step.collector import Collector, Context
+from distprobe.probe.step.update import Update
 
 
 def _values(weights: Iterable[Weight], slot: str = "") -> list[Item]:
@@ -29,7 +23,7 @@ def saved_items(model: Model, label: str) -> list[Item]:
     """Everything that the model's state dict holds, for the checkpoint `label`."""
     items = _values(model.parameters, label)
     for buffer in model.buffers:
-        if torch_private.is_persistent(buffer.owner, buffer.attribute):
+        if buffer.is_saved():
             # DDP makes buffers equal as a forward starts. By now each rank has changed its own.
             shared = is_dtensor(buffer.held()) or model.topology.size == 1
             for item in _values([buffer], label):
@@ -40,22 +34,23 @@ def saved_items(model: Model, label: str) -> list[Item]:
 class Values(Collector):
     """`params` and `buffers`, as the step's forward will use them."""
 
-    def begin(self) -> None:
+    def join(self, model: Model) -> None:
         for kind in ("param", "buffer"):
-            self.session.record(kind, _values(self.session.weights(kind)))
+            weights = (weight for weight in self.context.weights(kind) if weight.model == model.key)
+            self.context.rows.record(kind, _values(weights))
 
 
 class Updates(Collector):
     """`updates`, which needs a copy of the selected weights for the length of the update."""
 
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._before: dict[Update, list[tuple[Weight, Tensor]]] = {}
 
     def before_update(self, update: Update) -> None:
         copies = []
         with quietly():
-            for weight in update.among(self.session.weights("update")):
+            for weight in update.among(self.context.weights("update")):
                 if weight.trainable() and (value := weight.value()) is not None:
                     copies.append((weight, value[0].clone()))
         self._before[update] = copies
@@ -79,29 +74,21 @@ class Updates(Collector):
                     # The difference of two bf16 numbers need not be one.
                     change = before.float() if before.element_size() < 4 else before
                     torch.sub(after, change, out=change)
-                self.session.record("update", [update.item(weight, (change, layout), like=after)])
+                self.context.rows.record(
+                    "update", [update.item(weight, (change, layout), like=after)]
+                )
 
 
 class OptimizerState(Collector):
     """`optimizer`: every state tensor but the step counter."""
 
     def after_update(self, update: Update) -> None:
-        weights = update.among(self.session.weights("optimizer_state"))
+        weights = update.among(self.context.weights("optimizer_state"))
         if update.optimizer is None or not weights:
             return
-        states, one_copy = state_of(update.optimizer), is_zero(update.optimizer)
-        items = []
-        for weight in weights:
-            own = states.get(weight.held(), {})
-            if not own and weight.fsdp and weight.trainable() and weight.held().numel() == 0:
-                # FSDP1 gives an empty shard no gradient, so it never gets any state.
-                own = dict.fromkeys(next(filter(None, states.values()), ()), weight.held())
-            for slot, state in own.items():
-                if slot == "step" or not isinstance(state, Tensor):
-                    continue
-                if (placed := weight.place_state(state)) is not None:
-                    tensor, layout = placed
-                    if one_copy and layout.layout == "global":
-                        layout = replace(layout, n_replicas=1)
-                    items.append(update.item(weight, (tensor, layout), slot=str(slot)))
-        self.session.record("optimizer_state", items)
+        items = [
+            update.item(weight, placed, slot=slot)
+            for weight in weights
+            for slot, placed in update.storage.state(weight).items()
+        ]
+        self.context.rows.record("optimizer_state", items)

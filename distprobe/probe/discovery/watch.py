@@ -1,6 +1,6 @@
 """Finds a job's models and optimizers as it uses them, for a script that never calls `attach`."""
 
-import functools
+import os
 import sys
 import warnings
 import weakref
@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 from distprobe.format.errors import ConfigError
 from distprobe.probe import torch_private
 from distprobe.probe.hooks.modules import ModuleHook
-from distprobe.probe.model.inspection import inspect_model, module_type, unwrap
+from distprobe.probe.model.inspection import inspect_model
 from distprobe.probe.model.matching import list_names, match_patterns, require_matches
 from distprobe.probe.model.optimizers import Optimizers, held_by, innermost
-from distprobe.probe.model.surroundings import Surroundings, has_weights, scan_heap
+from distprobe.probe.model.surroundings import ModuleRegistry, Surroundings, has_weights
+from distprobe.probe.model.wrappers import module_type, unwrap
+from distprobe.probe.patching import patch
 from distprobe.probe.session import Session
-from distprobe.probe.trainers.link import TrainerLink, follow, trainer_classes
+from distprobe.probe.step.clock import Phase
 
 _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks"
 
@@ -28,10 +30,9 @@ _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks
 class Discovery:
     """Watches every module call from the time that an optimizer exists until a step has ended."""
 
-    def __init__(self, start: Callable[[], Session], checkpoint: Callable[[Any], None]) -> None:
-        self._checkpoint = checkpoint
-        self._followed: list[Callable[[], None]] = []
-        self._start = start
+    def __init__(self, start: Callable[[], Session], registry: ModuleRegistry) -> None:
+        self._start, self._registry = start, registry
+        self._pid = os.getpid()
         self._session: Session | None = None
         self._optimizers = Optimizers()
         self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -41,15 +42,10 @@ class Discovery:
         self._keys: set[str] = set()
         self._hook: Any = None
         self._forget_compile: Callable[[], None] | None = None
-        self._add_group = add_group = Optimizer.add_param_group
-
+        # How many steps had ended when the job last built an optimizer.
+        self._n_ended = 0
         # Every optimizer's constructor calls this, and torch has no hook for a new optimizer.
-        @functools.wraps(add_group)
-        def noting(optimizer: Optimizer, group: dict[str, Any]) -> None:
-            add_group(optimizer, group)
-            self._optimizer_built(optimizer)
-
-        Optimizer.add_param_group = noting  # type: ignore[method-assign,assignment]
+        self._unpatch = patch(Optimizer, "add_param_group", self._group_added)
 
     def explain_silence(self) -> str | None:
         """Why nothing was hooked, if nothing was."""
@@ -64,13 +60,22 @@ class Discovery:
         return "nothing was captured: the script called no torch.nn.Module with parameters"
 
     def close(self) -> None:
-        Optimizer.add_param_group = self._add_group  # type: ignore[method-assign]
+        self._unpatch()
         self._stop_watching()
-        while self._followed:
-            self._followed.pop()()
 
-    def _optimizer_built(self, optimizer: Optimizer) -> None:
+    def trainer_trains(self, model: nn.Module) -> None:
+        if model not in self._known:
+            self._adopt(model)
+
+    def optimizer_steps(self, optimizer: Any) -> None:
+        """The model that it trains has been called by now, and so is known."""
+
+    def _group_added(
+        self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        original(optimizer, *args, **kwargs)
         self._optimizers.add(optimizer)
+        self._n_ended = self._session.clock.n_ended if self._session else 0
         if self._forget_compile is None:
             warnings.filterwarnings("ignore", _COMPILE_WARNING)
             self._hook = register_module_forward_pre_hook(self._called)
@@ -87,10 +92,12 @@ class Discovery:
             return
         session = self._session
         # Compiled code guards on the global hooks, so removing ours would recompile it.
-        if session and session.clock.has_ended and not self._awaited:
+        if session and session.clock.n_ended > self._n_ended and not self._awaited:
             if module in self._known and not torch_private.has_compiled():
                 self._stop_watching()
-        if module in self._known or torch_private.in_backward() or not has_weights(module):
+        if module in self._known or torch_private.in_backward() or torch_private.is_tracing():
+            return
+        if not has_weights(module):
             return
         earlier = torch_private.pre_hooks(module)
         self._adopt(module)
@@ -106,10 +113,11 @@ class Discovery:
             self._adopt(None)
 
     def _adopt(self, called: nn.Module | None) -> None:
-        session = self._session = self._session or self._start()
-        if session.output.recorder.forked:
+        if os.getpid() != self._pid:
+            # A DataLoader's worker has inherited the hook.
             self._stop_watching()
             return
+        session = self._session = self._session or self._start()
         try:
             self._take_on(session, called)
         except Exception as error:
@@ -117,7 +125,7 @@ class Discovery:
             session.errors.report("hook a model", error)
 
     def _take_on(self, session: Session, called: nn.Module | None) -> None:
-        around = scan_heap(trainer_classes())
+        around = self._registry.look()
         for optimizer in self._optimizers:
             session.catalog.optimizers.add(innermost(optimizer))
         roots = around.roots()
@@ -144,8 +152,9 @@ class Discovery:
                 key = "" if alone else self._key(root, around)
                 self._keys.add(key)
                 session.catalog.add_models({key: root}, around)
-                link = TrainerLink(session, self._checkpoint)
-                self._followed += filter(None, (follow(t, root, link) for t in around.others))
+                if root in trained and session.clock.phase is Phase.ENDED:
+                    # A sweep goes on to its next model. The others wake if they run again.
+                    session.catalog.rest(but=[key])
         self._known.update(() if called is None else called.modules())
         if first and self._keys:
             self._check_patterns(session, around, alone=len(trained) < 2)
@@ -162,7 +171,7 @@ class Discovery:
     def _check_patterns(self, session: Session, around: Surroundings, alone: bool) -> None:
         """Check the selection against the models to come as well, before the first step."""
         settings, launch = session.settings, session.output.launch
-        models = list(session.catalog.models)
+        models = list(session.catalog.models.values())
         if settings.keys.list_names or not all(
             match_patterns(session.catalog.selections, models).values()
         ):
@@ -172,7 +181,7 @@ class Discovery:
                     key = "" if trained and alone else self._key(root, around)
                     outer, stage = around.outermost(root), around.stage_of(root)
                     models.append(inspect_model(key, outer, stage, settings.declared, launch))
-            if session.catalog.models[0].topology.whole_model:
+            if models[0].topology.whole_model:
                 try:
                     require_matches(session.catalog.selections, models)
                 except ConfigError:

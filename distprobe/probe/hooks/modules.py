@@ -6,9 +6,10 @@ hook it stands for from a tensor, not a constant, so identical blocks still shar
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +67,7 @@ def _library() -> torch.library.Library:
     return library
 
 
-def _autocast_dtype() -> torch.dtype | None:
+def autocast_dtype() -> torch.dtype | None:
     for device in ("cuda", "cpu"):
         if torch.is_autocast_enabled(device):
             return torch.get_autocast_dtype(device)
@@ -141,18 +142,17 @@ class ModuleHook:
             hook = module.register_forward_pre_hook(self, with_kwargs=True, prepend=prepend)
         else:
             hook = module.register_forward_hook(self, prepend=prepend, always_call=always)
-        torch_private.hide_from_copies(module, hook)
-        self._registration = (module, hook)
+        self.registration = torch_private.HiddenHook(module, hook)
 
     def remove(self) -> None:
         _listeners.pop(self._number, None)
-        torch_private.remove_hidden(*self._registration)
+        self.registration.remove()
 
-    def __call__(self, module: nn.Module, args: Any, value: Any) -> Any:
+    def __call__(self, module: nn.Module, args: Any, value: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return None if self._eager_only else self._trace(args, value)
-        if not (self._idle() or torch.compiler.is_exporting() or torch.jit.is_tracing()):
-            call = Call(torch.is_grad_enabled(), _autocast_dtype())
+        if not (self._idle() or torch_private.is_tracing()):
+            call = Call(torch.is_grad_enabled(), autocast_dtype())
             self._listener(call, lambda: self._pick(args, value))
         return None
 
@@ -165,7 +165,7 @@ class ModuleHook:
             [_local(tensor) for _, tensor in found],
             _SEPARATOR.join([slot for slot, _ in found]),
             torch.is_grad_enabled(),
-            _autocast_dtype(),
+            autocast_dtype(),
             False,
         )
         if not (self._gradients and torch.is_grad_enabled()):
@@ -182,15 +182,35 @@ class ModuleHook:
 torch_private.never_compile_alone(ModuleHook.__call__)
 
 
+class Hook(Protocol):
+    registration: torch_private.HiddenHook
+
+    def remove(self) -> None: ...
+
+
+# For a module and a tag that tells its hooks apart, the function that installs the hook.
+Wanted = dict[tuple[nn.Module, Hashable], Callable[[], Hook]]
+
+
 class HookSet:
-    """Hooks by key. Renewing the set keeps those that stay, so compiled code stays valid."""
+    """Renewing the set keeps the hooks that stay, so that compiled code stays valid.
+
+    It holds the modules weakly, and passes over TorchScript modules, which take no hooks.
+    """
 
     def __init__(self) -> None:
-        self._hooks: dict[Any, ModuleHook] = {}
+        self.hooks: dict[tuple[weakref.ref[nn.Module], Hashable], Any] = {}
 
-    def renew(self, wanted: dict[Any, Callable[[], ModuleHook]]) -> None:
-        for key in self._hooks.keys() - wanted.keys():
-            self._hooks.pop(key).remove()
-        for key, install in wanted.items():
-            if key not in self._hooks:
-                self._hooks[key] = install()
+    def renew(self, wanted: Wanted) -> None:
+        installers = {
+            (weakref.ref(module), tag): install
+            for (module, tag), install in wanted.items()
+            if not isinstance(module, torch.jit.ScriptModule)
+        }
+        for key, hook in list(self.hooks.items()):
+            # Fusing modules for quantisation clears their hooks.
+            if key not in installers or not hook.registration.is_in_place():
+                self.hooks.pop(key).remove()
+        for key, install in installers.items():
+            if key not in self.hooks:
+                self.hooks[key] = install()

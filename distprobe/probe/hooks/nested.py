@@ -50,17 +50,3 @@ def replace_tensors(value: Any, replace: Callable[[str, Tensor], Tensor], path: 
         else:
             setattr(value, key, member)
     return value
-
-
-def loss_in(output: Any) -> Tensor | None:
-    """The scalar loss that a model returned: alone, first in a tuple, or under the name `loss`."""
-    loss = output
-    if isinstance(output, (tuple, list)) and not hasattr(type(output), "_fields"):
-        scalars = [member for member in output if isinstance(member, Tensor) and member.dim() == 0]
-        loss = scalars[0] if scalars else None
-    elif not isinstance(output, Tensor):
-        named = [member for key, member in _members(output) if key == "loss"]
-        loss = named[0] if named else None
-    if isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point():
-        return loss
-    return None

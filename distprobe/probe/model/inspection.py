@@ -1,34 +1,46 @@
 """A model as the probes see it: its modules, parameters and buffers under their real names."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
-from distprobe.format.names import WRAPPER_PARTS
 from distprobe.format.selection import Selection
 from distprobe.probe import torch_private
 from distprobe.probe.launch import Launch
 from distprobe.probe.model import zero
+from distprobe.probe.model.layouts import Layout, dtensor_layout, is_dtensor
 from distprobe.probe.model.topology import Declared, Topology, find_topology
 from distprobe.probe.model.weights import Weight, parameter_layout
-
-# Trainers' own wrappers that hold the user's model as `module`.
-_HOLDERS = ("DeepSpeedEngine", "DistributedDataParallel", "Float16Module", "_FabricModule")
+from distprobe.probe.model.wrappers import (
+    called_children,
+    entry,
+    has_forward,
+    join_name,
+    module_type,
+    unwrap,
+    walk,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """One of the job's models."""
+    """One of the job's models. It holds nothing of the job alive, so its parts can become None."""
 
+    # The prefix of its names, which is empty for a job's only model.
+    key: str
     # What its input rows are called, and its own output if it has no children.
     name: str
-    root: nn.Module
+    # Its class, and the name of the class that the user wrote.
+    kind: type
+    type_name: str
     # The outermost module of each name: hooks there stay out of a compiled block.
-    modules: dict[str, nn.Module]
+    modules: Mapping[str, nn.Module]
     # What the module probes take when no pattern is given.
     blocks: tuple[str, ...]
     parameters: tuple[Weight, ...]
@@ -37,13 +49,63 @@ class Model:
     # Each parameter's name as the job's own wrappers give it.
     wrapped_names: dict[str, str]
     # FSDP's units, each with the parameters that it gathers.
-    units: tuple[tuple[nn.Module, tuple[Weight, ...]], ...]
+    units: tuple[tuple["weakref.ref[nn.Module]", tuple[Weight, ...]], ...]
     topology: Topology
-    ddp: Any
-    stage: Any
-    # DeepSpeed's, if it runs the model.
-    engine: Any
     compute_dtype: torch.dtype | None
+    # The objects behind the properties below, by the property's name.
+    _parts: Mapping[str, Any]
+    # All its modules, and what `torch_private.structure` said of them at the inspection.
+    _walked: tuple[Callable[[], Any], ...]
+    _structure: list[Any]
+
+    @property
+    def inner(self) -> nn.Module | None:
+        """The model without its wrappers."""
+        return self._parts.get("inner")
+
+    @property
+    def outermost(self) -> nn.Module | None:
+        return self._parts.get("outermost", self.inner)
+
+    @property
+    def root(self) -> nn.Module | None:
+        """The module at which a forward pass enters the model."""
+        return self._parts.get("root", self.inner)
+
+    @property
+    def ddp(self) -> Any:
+        return self._parts.get("ddp")
+
+    @property
+    def stage(self) -> Any:
+        """The pipeline stage that runs it."""
+        return self._parts.get("stage")
+
+    @property
+    def engine(self) -> Any:
+        """The DeepSpeed engine that runs it."""
+        return self._parts.get("engine")
+
+    @property
+    def is_gone(self) -> bool:
+        return self.inner is None
+
+    @property
+    def training(self) -> bool:
+        return bool(getattr(self.root, "training", False))
+
+    def has_changed(self) -> bool:
+        """Whether a module or tensor has come, gone or been cast since the inspection."""
+        modules = [reference() for reference in self._walked]
+        if any(module is None for module in modules):
+            return True
+        return torch_private.structure(modules, with_tensors=not self.units) != self._structure
+
+    def batch_layout(self, tensor: Any) -> Layout:
+        """The layout of a tensor that depends on the batch. Each data-parallel rank has its own."""
+        if is_dtensor(tensor) and tensor.device_mesh.size() == self.topology.size:
+            return dtensor_layout(tensor, self.topology.local)
+        return self.topology.local
 
     def names(self, target: str) -> list[str]:
         """Every name that a probe of this target could take."""
@@ -68,56 +130,6 @@ class Model:
         return [name for name in names if name in taken]
 
 
-def _wrapped(module: nn.Module) -> nn.Module | None:
-    """The module that `module` merely wraps."""
-    holds = isinstance(module, DistributedDataParallel | DataParallel)
-    holds = holds or type(module).__name__ in _HOLDERS
-    for name, child in torch_private.children(module):
-        if name in WRAPPER_PARTS or (holds and name == "module"):
-            return child
-    return None
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    while (inner := _wrapped(module)) is not None:
-        module = inner
-    return module
-
-
-def module_type(module: nn.Module) -> str:
-    kind = type(unwrap(module))
-    if issubclass(kind, torch_private.loaded("torch.distributed.fsdp", "FSDPModule")):
-        kind = kind.__bases__[-1]
-    return kind.__name__
-
-
-def has_forward(module: nn.Module) -> bool:
-    return type(unwrap(module)).forward is not nn.Module.forward
-
-
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
-
-
-def _walk(name: str, module: nn.Module, path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each module under each of its real names, wrappers before what they wrap."""
-    if id(module) in path:
-        return
-    yield name, module
-    inner = _wrapped(module)
-    for part, child in torch_private.children(module):
-        yield from _walk(name if child is inner else _join(name, part), child, (*path, id(module)))
-
-
-def called_children(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The children of `module`, with lists and dicts of modules opened."""
-    for part, child in torch_private.children(unwrap(module)):
-        if has_forward(child):
-            yield _join(name, part), child
-        else:
-            yield from called_children(_join(name, part), child)
-
-
 def _repeats(module: nn.Module) -> bool:
     """Whether the children of `module` are a stack of blocks."""
     members = dict(torch_private.children(module))
@@ -137,20 +149,11 @@ def _blocks(name: str, module: nn.Module) -> Iterator[str]:
         yield from (block for block, _ in called_children(name, module))
     else:
         for part, child in torch_private.children(module):
-            yield from _blocks(_join(name, part), child)
-
-
-def _entry(outer: nn.Module) -> nn.Module:
-    """Where a pass enters the model: below DDP, which jobs can bypass, and outside compilation."""
-    inner = unwrap(outer)
-    module: nn.Module | None = outer
-    while module is not None and _wrapped(module) is not inner:
-        module = _wrapped(module)
-    return module if module is not None and torch_private.is_compiled(module) else inner
+            yield from _blocks(join_name(name, part), child)
 
 
 def _weights(
-    walked: list[tuple[str, Any]], fsdp: dict[tuple[int, str], Any]
+    key: str, walked: list[tuple[str, Any]], fsdp: dict[tuple[int, str], Any]
 ) -> tuple[list[Weight], list[Weight], dict[str, str]]:
     """The parameters, the buffers, and the further names of those that are tied."""
     flattened: dict[int, list[str]] = {}
@@ -170,28 +173,33 @@ def _weights(
                 sharded, tensor = fsdp.get((id(module), attribute)), table.get(attribute)
                 if not sharded and (tensor is None or torch_private.is_flat_parameter(tensor)):
                     continue
-                name = _join(prefix, attribute)
+                name = join_name(prefix, attribute)
                 first = first_names.setdefault(id(sharded or tensor), name)
                 if first == name:
-                    found.append(
-                        Weight(name, module, attribute, module_type(module), table, sharded)
-                    )
+                    place = (weakref.ref(module), attribute, module_type(module))
+                    found.append(Weight(name, key, *place, found is buffers, sharded))
                 else:
                     aliases[name] = first
     return parameters, buffers, aliases
 
 
+@cache
+def _epsilon(dtype: torch.dtype) -> float:
+    # torch has no figures for the 4-bit floats, which have one bit of mantissa.
+    return 0.5 if "float4" in str(dtype) else torch.finfo(dtype).eps
+
+
 def least_precise(*dtypes: torch.dtype | None) -> torch.dtype | None:
     """The least precise of the floating-point `dtypes`."""
     floats = {dtype for dtype in dtypes if dtype is not None and dtype.is_floating_point}
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+    return max(floats, key=_epsilon, default=None)
 
 
 def inspect_model(
     key: str, outer: nn.Module, stage: Any, declared: Declared, launch: Launch
 ) -> Model:
     """Look through `outer`, whose names take the prefix `key`."""
-    walked = list(_walk(key, outer))
+    walked: list[tuple[str, Any]] = list(walk(key, outer))
     fsdp: dict[tuple[int, str], Any] = {}
     gathered: dict[nn.Module, set[int]] = {}
     for _, module in walked:
@@ -202,7 +210,7 @@ def inspect_model(
                 standing = fsdp.setdefault((id(owner), attribute), part)
                 unit = module if isinstance(part, torch_private.Fsdp2Parameter) else module.module
                 gathered.setdefault(unit, set()).add(id(standing))
-    parameters, buffers, aliases = _weights(walked, fsdp)
+    parameters, buffers, aliases = _weights(key, walked, fsdp)
 
     ddp = next((m for name, m in walked if isinstance(m, DistributedDataParallel)), None)
     engine = next((module for _, module in walked if zero.is_engine(module)), None)
@@ -229,34 +237,42 @@ def inspect_model(
         weight.layout = topology.local.whole(topology.size or 1) if known else topology.local
 
     name = key or "model"
-    paths = {module: path for path, module in outer.named_modules(prefix=key)}
+    paths: dict[Any, str] = {module: path for path, module in outer.named_modules(prefix=key)}
     modules: dict[str, nn.Module] = {}
     seen = set()
     for path, module in walked:
         if path != key and path not in modules and id(unwrap(module)) not in seen:
             modules[path] = module
             seen.add(id(unwrap(module)))
-    root = _entry(outer)
+    root = entry(outer)
     modules = modules or {name: root}
     blocks = list(_blocks(key, outer)) or [child for child, _ in called_children(key, outer)]
+    distinct = list(dict.fromkeys(module for _, module in walked))
+    parts: dict[str, Any] = {"inner": unwrap(outer), "outermost": outer, "root": root}
+    parts |= {"ddp": ddp, "stage": stage, "engine": engine}
     return Model(
+        key=key,
         name=name,
-        root=root,
-        modules=modules,
+        kind=type(unwrap(outer)),
+        type_name=module_type(outer),
+        modules=weakref.WeakValueDictionary(modules),
         blocks=tuple(block for block in blocks or [name] if block in modules),
         parameters=tuple(parameters),
         buffers=tuple(buffers),
         aliases=aliases,
-        wrapped_names={w.name: _join(paths.get(w.owner, ""), w.attribute) for w in parameters},
+        wrapped_names={
+            w.name: join_name(paths.get(w.owner(), ""), w.attribute) for w in parameters
+        },
         units=tuple(
-            (unit, tuple(weight for weight in parameters if id(weight.fsdp) in parts))
-            for unit, parts in gathered.items()
+            (weakref.ref(unit), tuple(weight for weight in parameters if id(weight.fsdp) in own))
+            for unit, own in gathered.items()
         ),
         topology=topology,
-        ddp=ddp,
-        stage=stage,
-        engine=engine,
         compute_dtype=least_precise(
             *(tensor.dtype for tensor in held), *(part.compute_dtype() for part in fsdp.values())
         ),
+        _parts=weakref.WeakValueDictionary({k: v for k, v in parts.items() if v is not None}),
+        _walked=tuple(map(weakref.ref, distinct)),
+        # FSDP puts other tensors in place of the parameters for each pass.
+        _structure=torch_private.structure(distinct, with_tensors=not gathered),
     )

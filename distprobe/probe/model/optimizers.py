@@ -29,8 +29,43 @@ def is_zero(optimizer: Any) -> bool:
     return isinstance(optimizer, sharded)
 
 
+def inner_optimizers(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
+    """The torch optimizers to which `optimizer` hands its work on, outermost first."""
+    found, outer = [], (*outer, id(optimizer))
+    for name, value in getattr(optimizer, "__dict__", {}).items():
+        if name in ("state", "param_groups", "defaults"):
+            continue
+        members = value.values() if type(value) is dict else value
+        for member in members if type(value) in (list, tuple, dict) else (value,):
+            if isinstance(member, torch.optim.Optimizer) and id(member) not in outer:
+                found += [member, *inner_optimizers(member, outer)]
+    return found
+
+
+def groups_of(optimizer: Any) -> dict[int, dict[str, Any]]:
+    """Like `held_by`, with the groups whose rates are applied where optimizers wrap each other.
+
+    Those are the inner ones, unless the outer one copies its own rates to them as it steps.
+    ZeroRedundancyOptimizer does, and so must a wrapper that alone has a scheduler.
+    """
+    groups = held_by(optimizer)
+    for inner in [] if is_zero(optimizer) else inner_optimizers(optimizer):
+        for key, group in held_by(inner).items():
+            if "initial_lr" in group or "initial_lr" not in groups.get(key, ()):
+                groups[key] = group
+    return groups
+
+
 def state_of(optimizer: Any) -> Any:
-    return optimizer.optim.state if is_zero(optimizer) else optimizer.state
+    """Each parameter's state, with that of the optimizers inside `optimizer`."""
+    if not (inner := inner_optimizers(optimizer)):
+        return optimizer.state
+    merged: dict[Any, dict[str, Any]] = {}
+    for each in (optimizer, *inner):
+        for parameter, state in getattr(each, "state", {}).items():
+            if isinstance(state, dict):
+                merged[parameter] = merged.get(parameter, {}) | state
+    return merged
 
 
 def setting(group: dict[str, Any] | None, key: str) -> float | None:

@@ -1,6 +1,7 @@
 """A model's parameters and buffers: this rank's part of each, and where that part lies."""
 
 import math
+import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,47 +20,64 @@ Placed = tuple[Tensor, Layout]
 
 @dataclass(eq=False)
 class Weight:
-    """A parameter or buffer. Its tensor is looked up each time, since jobs replace them."""
+    """A parameter or buffer. Its tensor is looked up each time, as jobs replace and drop them."""
 
     name: str
-    owner: nn.Module
+    # The key of its model.
+    model: str
+    owner: "weakref.ref[nn.Module]"
     attribute: str
     module_type: str
-    # The owner's dict that holds it.
-    table: dict[str, Any]
-    fsdp: Fsdp1Parameter | Fsdp2Parameter | None = None
+    is_buffer: bool
+    sharded_as: Fsdp1Parameter | Fsdp2Parameter | None = None
     topology: Topology = field(init=False)
     # The layout of a plain tensor shaped like this rank's part.
     layout: Layout = field(init=False)
 
+    @property
+    def fsdp(self) -> Fsdp1Parameter | Fsdp2Parameter | None:
+        sharded = self.sharded_as
+        return sharded if sharded is not None and sharded.is_alive() else None
+
     def held(self) -> Any:
-        """The tensor as an optimizer would hold it, or None if the module has dropped it."""
-        if self.fsdp is None:
-            return self.table.get(self.attribute)
-        if isinstance(self.fsdp, Fsdp2Parameter):
-            return self.fsdp.sharded()
-        return self.fsdp.optimized()
+        """The tensor as an optimizer would hold it, or None if the job has dropped it."""
+        if self.sharded_as is not None and (fsdp := self.fsdp) is not None:
+            return fsdp.sharded() if isinstance(fsdp, Fsdp2Parameter) else fsdp.optimized()
+        if (owner := self.owner()) is None:
+            return None
+        table = torch_private.own_buffers if self.is_buffer else torch_private.own_parameters
+        return table(owner).get(self.attribute)
+
+    def is_saved(self) -> bool:
+        """Whether the model's state dict has it."""
+        owner = self.owner()
+        return owner is not None and torch_private.is_persistent(owner, self.attribute)
+
+    def leaf(self) -> Tensor | None:
+        """The tensor at which the autograd graph ends. Under FSDP no optimizer holds it."""
+        return self.held() if (fsdp := self.fsdp) is None else fsdp.leaf()
 
     def trainable(self) -> bool:
         return bool(getattr(self.held(), "requires_grad", False))
 
     def differentiated(self) -> Tensor | None:
         """The tensor that backward makes a gradient for: under FSDP, the unsharded one."""
-        if isinstance(self.fsdp, Fsdp2Parameter):
-            return self.fsdp.unsharded()
-        return getattr(self.owner, self.attribute, None) if self.fsdp else self.held()
+        if isinstance(self.fsdp, Fsdp1Parameter):
+            return getattr(self.owner(), self.attribute, None)
+        return self.leaf()
 
     def value(self) -> Placed | None:
-        tensor = self.fsdp.value() if isinstance(self.fsdp, Fsdp1Parameter) else self.held()
+        fsdp = self.sharded_as and self.fsdp
+        tensor = fsdp.value() if isinstance(fsdp, Fsdp1Parameter) else self.held()
         if zero.is_partitioned(tensor):
             tensor = zero.partition(tensor)
         return None if tensor is None or nn.parameter.is_lazy(tensor) else self.place(tensor)
 
     def gradient(self) -> Placed | None:
-        if isinstance(self.fsdp, Fsdp1Parameter):
-            gradient = self.fsdp.gradient()
+        if isinstance(fsdp := self.sharded_as and self.fsdp, Fsdp1Parameter):
+            gradient = fsdp.gradient()
         elif (gradient := getattr(held := self.held(), "main_grad", None)) is None:
-            gradient = held.grad
+            gradient = None if held is None else held.grad
         return None if gradient is None else self.place(gradient)
 
     def place(self, tensor: Tensor) -> Placed:

@@ -14,7 +14,7 @@ HIDDEN_KINDS = frozenset({"grad", "unclipped_grad", "optimizer_state"})
 
 
 def is_engine(module: nn.Module) -> bool:
-    return type(module).__name__ == "DeepSpeedEngine"
+    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
 
 
 def hides_gradients(engine: Any) -> bool:

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from distprobe import reference
 from distprobe.probe import torch_private
 from distprobe.probe.hooks.nested import tensors_in
+from distprobe.probe.patching import patch
 from distprobe.probe.rerun.float64 import FOREIGN, Float64, Unchecked
 
 # After one of these, autograd's derivative of a Function's forward is not its true gradient.
@@ -21,7 +23,6 @@ _OPAQUE = re.compile(
     r"|trunc)_*"
 )
 _LEAVES_TORCH = ("__array__", "numpy", "tolist")
-_patching = threading.RLock()
 
 
 class _Context:
@@ -117,21 +118,21 @@ class UnfusedMode(TorchFunctionMode):
     @contextmanager
     def running(self, trust_functions: bool) -> Iterator[None]:
         """The context of a module's forward. Other threads see torch as it was."""
-        thread, finfo = threading.get_ident(), torch.finfo
+        thread = threading.get_ident()
 
-        def real_finfo(dtype: Any = None) -> Any:
+        def real_finfo(finfo: Callable[..., Any], dtype: Any = None) -> Any:
             # Modules take epsilons and the fill of masks from the dtype of their input.
             ours = threading.get_ident() == thread and dtype == torch.float64
             return finfo(self._dtype if ours else dtype or torch.get_default_dtype())
 
-        def apply(function: Any, original: Callable[[], Any], args: tuple[Any, ...]) -> Any:
-            ours = threading.get_ident() == thread and not trust_functions
+        def apply(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            original = partial(apply, function, *args, **kwargs)
+            ours = threading.get_ident() == thread and not (trust_functions or kwargs)
             return self._apply(function, original, args) if ours else original()
 
-        with _patching, ExitStack() as stack, self:
-            stack.callback(torch_private.intercept_functions(apply))
-            stack.callback(setattr, torch, "finfo", finfo)
-            torch.finfo = real_finfo  # type: ignore[assignment, misc]
+        with ExitStack() as stack, self:
+            stack.callback(patch(torch_private.function_base(), "apply", apply))
+            stack.callback(patch(torch, "finfo", real_finfo))
             if torch_private.has_compiled():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield

@@ -1,5 +1,6 @@
 """Module hooks that stay first or last among the job's own, and that compiled code leaves out."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,6 @@ import torch
 from torch import nn
 
 from distprobe.probe import torch_private
-
-
-def autocast_dtype() -> torch.dtype | None:
-    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
-    return next(map(torch.get_autocast_dtype, devices), None)
 
 
 class Edge:
@@ -26,12 +22,13 @@ class Edge:
         before: bool,
         first: bool,
     ) -> None:
-        self._module, self._listener, self._armed, self._first = module, listener, armed, first
+        self._module = weakref.ref(module)
+        self._listener, self._armed, self._first = listener, armed, first
         if before:
             self._handle = module.register_forward_pre_hook(self, with_kwargs=True, prepend=first)
         else:
             self._handle = module.register_forward_hook(self, prepend=first, always_call=not first)
-        torch_private.hide_from_copies(module, self._handle)
+        self.registration = torch_private.HiddenHook(module, self._handle)
 
     def keep_place(self) -> None:
         """Move past any hooks that the job has added since."""
@@ -40,15 +37,14 @@ class Edge:
             hooks.move_to_end(self._handle.id, last=not self._first)
 
     def remove(self) -> None:
-        torch_private.remove_hidden(self._module, self._handle)
+        self.registration.remove()
 
     def __call__(self, module: nn.Module, args: Any, value: Any = None) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
         # DataParallel's replicas share their original's hooks.
-        if self._armed() and module is self._module:
-            if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
-                self._listener(module, args, value)
+        if self._armed() and module is self._module() and not torch_private.is_tracing():
+            self._listener(module, args, value)
 
 
 torch_private.never_compile_alone(Edge.__call__)

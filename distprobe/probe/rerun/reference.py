@@ -2,35 +2,35 @@
 
 import sys
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distprobe.format.wording import some
 from distprobe.probe import torch_private
-from distprobe.probe.hooks.modules import Call
-from distprobe.probe.model.inspection import Model, module_type, unwrap
+from distprobe.probe.hooks.modules import Call, HookSet, Wanted, autocast_dtype
+from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import Layout, is_dtensor
 from distprobe.probe.model.optimizers import held_by
+from distprobe.probe.model.wrappers import module_type, unwrap
 from distprobe.probe.output.recorder import quietly
 from distprobe.probe.output.rows import Item
 from distprobe.probe.rerun.call import Recording, Script, output_slots, random_state
 from distprobe.probe.rerun.copies import COMPILED, is_ordinary
 from distprobe.probe.rerun.float64 import Unchecked
 from distprobe.probe.rerun.graph import Flow
-from distprobe.probe.rerun.hooks import Edge, autocast_dtype
+from distprobe.probe.rerun.hooks import Edge
 from distprobe.probe.rerun.optimizer import PendingStep, prepare_step, stepping
 from distprobe.probe.rerun.tolerance import Verdict, judge, rerunning
-from distprobe.probe.step.collector import Collector, Update
-
-if TYPE_CHECKING:
-    from distprobe.probe.session import Session
+from distprobe.probe.step.collector import Collector, Context
+from distprobe.probe.step.update import Update
 
 KIND = "reference"
 # Ends the slot of a result that the job's own hook or patch has had a hand in.
@@ -69,7 +69,7 @@ class _Calls(threading.local):
 
 def _compiled(model: Model) -> set[nn.Module]:
     """The modules that run as compiled code."""
-    tops = [model.root, *model.root.modules()]
+    tops = [] if (root := model.root) is None else [root, *root.modules()]
     tops = [
         m for m in tops if isinstance(m, torch.jit.ScriptModule) or torch_private.is_compiled(m)
     ]
@@ -77,10 +77,11 @@ def _compiled(model: Model) -> set[nn.Module]:
 
 
 class Reference(Collector):
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
-        self._edges: dict[Any, Edge] = {}
-        self._wanted: dict[Any, Any] = {}
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._edges = HookSet()
+        # For a module and a tag, the function that hooks the module.
+        self._wanted: dict[tuple[weakref.ref[nn.Module], Hashable], Callable[..., Edge]] = {}
         self._armed = False
         self._calls = _Calls()
         self._subjects: dict[str, _Subject] = {}
@@ -88,14 +89,14 @@ class Reference(Collector):
         self._fired: set[str] = set()
         self._steps: dict[Update, list[PendingStep]] = {}
         self._unreported: dict[str, list[str]] = defaultdict(list)
-        self._guarded = partial(session.errors.guarded, "check against references")
+        self._guarded = partial(context.errors.guarded, "check against references")
 
     # Hooks
 
     def plan(self) -> None:
-        chosen = self.session.catalog.names(KIND)
+        chosen = self.context.catalog.names(KIND)
         self._wanted, self._subjects, self._compiled = {}, {}, set()
-        for index, model in enumerate(self.session.catalog.models if chosen else ()):
+        for key, model in self.context.catalog.models.items() if chosen else ():
             compiled = _compiled(model)
             selected = [module for name, module in model.modules.items() if name in chosen]
             below = {inner for module in set(selected) - compiled for inner in module.modules()}
@@ -105,31 +106,33 @@ class Reference(Collector):
                 if name in chosen and module in compiled:
                     self._compiled.add(name)
                 elif name in chosen:
-                    self._want(unwrap(module), name, self._start, index, before=True, first=False)
-                    self._want(unwrap(module), name, self._finish, index, before=False, first=True)
+                    self._want(unwrap(module), name, self._start, key, before=True, first=False)
+                    self._want(unwrap(module), name, self._finish, key, before=False, first=True)
                 # Around the job's own hooks. Those on a compiled block's wrapper stay outside it.
                 if module in below and (module not in compiled or unwrap(module) is not module):
-                    self._want(module, name, self._enter, index, before=True, first=True)
-                    self._want(module, name, self._leave, index, before=False, first=False)
+                    self._want(module, name, self._enter, key, before=True, first=True)
+                    self._want(module, name, self._leave, key, before=False, first=False)
 
-    def _want(self, module: nn.Module, name: str, act: Any, index: int, **where: bool) -> None:
-        listener = self._guarded(partial(act, index, name))
-        self._wanted[module, name, index, act] = partial(
-            Edge, module, listener, lambda: self._armed, **where
+    def _want(self, module: nn.Module, name: str, act: Any, key: str, **where: Any) -> None:
+        listener = self._guarded(partial(act, key, name))
+        self._wanted[weakref.ref(module), (name, key, act)] = partial(
+            Edge, listener=listener, armed=lambda: self._armed, **where
         )
 
     def prepare(self, kinds: frozenset[str]) -> None:
         self._armed = KIND in kinds
         # Taking a hook away from compiled code would make it compile again.
         if self._armed or not (torch_private.has_compiled() and self._wanted):
-            self._install(self._wanted if self._armed else {})
+            self._install()
 
-    def _install(self, wanted: dict[Any, Callable[[], Edge]]) -> None:
-        for key in self._edges.keys() - wanted.keys():
-            self._edges.pop(key).remove()
-        for key, install in wanted.items():
-            self._edges[key] = self._edges.get(key) or install()
-            self._edges[key].keep_place()
+    def _install(self) -> None:
+        wanted: Wanted = {}
+        for (reference, tag), install in self._wanted.items() if self._armed else ():
+            if (module := reference()) is not None:
+                wanted[module, tag] = partial(install, module)
+        self._edges.renew(wanted)
+        for edge in self._edges.hooks.values():
+            edge.keep_place()
 
     @contextmanager
     def _checking(self, name: str, running: _Running | None = None) -> Iterator[None]:
@@ -145,14 +148,14 @@ class Reference(Collector):
             if running is not None and not done:
                 running.recording = None
 
-    def _enter(self, index: int, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, key: str, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if rerunning():
             raise Unchecked(f"its code holds {name} in a closure, which cannot be copied")
         call = Call(torch.is_grad_enabled(), autocast_dtype())
         # Reentrant checkpointing sends the gradients through the recomputed calls.
-        if not (torch_private.in_backward() or self.session.passes.in_step(index, call)):
+        if not (torch_private.in_backward() or self.context.in_step(key, call)):
             return
-        if KIND not in self.session.kinds or torch_private.is_transformed():
+        if KIND not in self.context.clock.kinds or torch_private.is_transformed():
             return
         stack = self._calls.stack
         running = _Running(module, self._subjects[name], sys.exc_info()[1])
@@ -167,13 +170,13 @@ class Reference(Collector):
         stack = self._calls.stack
         return stack[-1] if stack and stack[-1].subject.name == name else None
 
-    def _start(self, index: int, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _start(self, key: str, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if running := self._current(name):
             self._fired.add(name)
             with self._checking(name):
                 running.recording = Recording(module, args, kwargs, autocast_dtype())
 
-    def _finish(self, index: int, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _finish(self, key: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if not (running := self._current(name)) or not (recording := running.recording):
             return
         running.recording = None
@@ -194,7 +197,7 @@ class Reference(Collector):
                 else:
                     recording.tap(partial(self._backward, running.subject, script), self._guarded)
 
-    def _leave(self, index: int, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, key: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if rerunning() or not (running := self._current(name)):
             return
         self._calls.stack.pop()
@@ -225,12 +228,14 @@ class Reference(Collector):
             self._record(running.subject, changed, hooked=True)
 
     def _backward(self, subject: _Subject, script: Script, flow: Flow) -> None:
-        if KIND not in self.session.kinds:
+        if KIND not in self.context.clock.kinds:
             return
         name = f"{subject.name} (backward)"
         with self._checking(name):
             verdicts, trace = script.judge_backward(flow)
-            self._record(subject, verdicts, hooked=script.patched, scale=self.session.loss_scale)
+            self._record(
+                subject, verdicts, hooked=script.patched, scale=self.context.clock.loss_scale
+            )
             if trace.trusted:
                 functions = ", ".join(sorted(trace.trusted))
                 reason = f"the backward of {functions} cannot be derived from its forward"
@@ -239,9 +244,9 @@ class Reference(Collector):
     # The optimizer
 
     def before_update(self, update: Update) -> None:
-        if KIND not in self.session.kinds or update.optimizer is None:
+        if KIND not in self.context.clock.kinds or update.optimizer is None:
             return
-        selection, optimizer = self.session.catalog.planned[KIND], stepping(update.optimizer)
+        selection, optimizer = self.context.catalog.planned[KIND], stepping(update.optimizer)
         held, steps = held_by(optimizer), self._steps.setdefault(update, [])
         for weight, group in update.groups.items():
             if id(weight.held()) in held and selection.takes(weight.name):
@@ -257,7 +262,7 @@ class Reference(Collector):
                 step.weight.name, type(optimizer).__name__, step.weight.topology.local
             )
             with self._checking(subject.type):
-                verdicts = step.judge(optimizer, self.session.loss_scale is not None)
+                verdicts = step.judge(optimizer, self.context.clock.loss_scale is not None)
                 self._record(subject, verdicts, torch_private.has_step_hooks(update.optimizer))
 
     # Rows and reasons
@@ -269,39 +274,36 @@ class Reference(Collector):
             ratio, index = verdict.worst()
             slot = verdict.slot + HOOKED * hooked
             item = Item(subject.name, None, subject.layout, slot, subject.type)
-            self.session.record(KIND, [item._replace(tensor=verdict.reference / (scale or 1))])
+            self.context.rows.record(KIND, [item._replace(tensor=verdict.reference / (scale or 1))])
             error = item._replace(
                 tensor=verdict.error() / (scale or 1),
                 like=torch.empty_like(verdict.reference, dtype=verdict.dtype, device="meta"),
                 extra={"error_ratio": ratio, "worst_index": index},
             )
-            self.session.record(
-                "reference_error", [error], self.session.catalog.planned[KIND].copies
+            self.context.rows.record(
+                "reference_error", [error], self.context.catalog.planned[KIND].copies
             )
 
     def _skip(self, name: str, reason: str) -> None:
-        record = self.session.output.record
-        if name not in record.skipped:
-            # Replaced whole, since the writer's thread may be reading it.
-            record.skipped = {**record.skipped, name: reason}
+        if self.context.rows.skip(name, reason):
             self._unreported[reason].append(name)
 
     def end(self) -> None:
         self._calls.stack.clear()
         self._steps.clear()
-        if KIND in self.session.kinds:
+        if KIND in self.context.clock.kinds:
             for name in sorted(self._compiled):
                 self._skip(name, COMPILED)
             if torch_private.has_compiled():
-                for name in sorted(self.session.catalog.names(KIND) - self._fired):
+                for name in sorted(self.context.catalog.names(KIND) - self._fired):
                     if name.rpartition(".")[0] not in self._fired:
                         self._skip(name, "it ran in compiled code, or not at all")
         while self._unreported:
             reason, names = self._unreported.popitem()
             message = f"the reference probe skips {some(names)}: {reason}"
-            self.session.errors.warn(f"reference {reason}", message)
+            self.context.errors.warn(f"reference {reason}", message)
 
     def close(self) -> None:
         self.end()
         self._armed = False
-        self._install({})
+        self._edges.renew({})

@@ -1,95 +1,158 @@
-"""What a rank watches: its models and optimizers, and the names that the selection takes."""
+"""What a rank watches: its models and optimizers, and the names that the selection takes.
 
-from collections.abc import Callable, Mapping
+It holds them weakly. A model that the job drops leaves the catalog, and has no more rows.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from distprobe.format.attempts import RankRecord
 from distprobe.format.ranges import parse_ranges
 from distprobe.format.selection import Selection
+from distprobe.probe.launch import Launch
 from distprobe.probe.model.inspection import Model, inspect_model
 from distprobe.probe.model.matching import match_patterns, require_matches
-from distprobe.probe.model.optimizers import Optimizers, held_by
-from distprobe.probe.model.surroundings import Surroundings, scan_heap
+from distprobe.probe.model.optimizers import Optimizers
+from distprobe.probe.model.surroundings import ModuleRegistry, Surroundings
 from distprobe.probe.model.weights import Weight
-from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.settings import Settings
-from distprobe.probe.step.collector import Update
+from distprobe.probe.step.update import Storage, Update
 
 
 class Catalog:
     """Calls `changed` whenever the models or the selection have, so that hooks can follow."""
 
     def __init__(
-        self, settings: Settings, output: RankOutput, discovering: bool, changed: Callable[[], None]
+        self,
+        settings: Settings,
+        launch: Launch,
+        record: RankRecord,
+        registry: ModuleRegistry,
+        discovering: bool,
+        changed: Callable[[], None],
     ) -> None:
-        self._settings = settings
-        self._launch, self._record = output.launch, output.record
+        self._settings, self._launch, self._record = settings, launch, record
+        self._registry = registry
         self._discovering = discovering
         self._changed = changed
-        self.models: list[Model] = []
+        # By key, which is the prefix of their names.
+        self.models: dict[str, Model] = {}
+        # The class of each model that the job has dropped, by its key.
+        self.dropped: dict[str, type] = {}
         self.optimizers = Optimizers()
-        # The indices of the models that an optimizer trains.
-        self.trained: frozenset[int] = frozenset()
+        # The keys of the models that an optimizer trains.
+        self.trained: frozenset[str] = frozenset()
+        # The keys of models that a script trained and no longer uses, such as those of earlier
+        # folds that the garbage collector has yet to free. They have no rows until they run again.
+        self.resting: set[str] = set()
         self.selections = settings.selections
         # The selections that include this rank, by kind.
         self.planned: dict[str, Selection] = {}
         self._shared = settings.shared
-        self._given: dict[str, tuple[nn.Module, Any]] = {}
+        self._once_trained: set[str] = set()
+        self._models_of: Mapping[Any, frozenset[str]] = {}
+        self._storages: weakref.WeakKeyDictionary[Any, Callable[[], Storage]]
+        self._storages = weakref.WeakKeyDictionary()
         self._names: dict[str, frozenset[str]] = {}
         self._weights: dict[str, list[Weight]] = {}
         self._copies: dict[str, tuple[str, ...]] = {}
-        self._surveyed = self._glanced = False
+        # Jobs wrap, shard and move a model after attaching, until they start to train it.
+        self._settled = self._previewed = False
+        self._patterns_are_binding = not discovering
         self._n_optimized = 0
 
+    # Models
+
+    @property
+    def first(self) -> Model | None:
+        return next((m for key, m in self.models.items() if key not in self.resting), None)
+
     def add_models(self, models: dict[str, nn.Module], around: Surroundings | None = None) -> None:
-        self._given.update({key: (module, None) for key, module in models.items()})
-        self._surveyed = around is not None and torch.is_grad_enabled()
-        self._survey(around)
+        self._settled = around is not None and torch.is_grad_enabled()
+        self._inspect(around, models)
 
-    def resurvey(self) -> None:
-        """Look again as training starts, since jobs wrap, shard and move a model after attaching,
-        and whenever the optimizers gain parameters."""
-        if not self._surveyed or self._n_optimized != self._count_optimized():
-            self._surveyed = True
-            self._survey(scan_heap() if self._launch.world_size > 1 else None)
+    def refresh(self, thorough: bool = False) -> bool:
+        """Inspect the models again if they may have changed, and return whether it did.
 
-    def glance(self) -> None:
-        """Look for a value that is logged before training starts, without settling anything."""
-        if not self._surveyed and not self._glanced:
-            self.resurvey()
-            self._surveyed, self._glanced = False, True
+        That is so as training starts, and when the optimizers gain or lose parameters. `thorough`
+        also compares each model's modules and tensors with those that it had.
+        """
+        stale = not self._settled or self._n_optimized != self._count_optimized()
+        if stale or any(m.has_changed() if thorough else m.is_gone for m in self.models.values()):
+            self._settled = True
+            self._inspect(self._registry.look() if self._launch.world_size > 1 else None)
+            self._patterns_are_binding = False
+            return True
+        return False
 
-    def _survey(self, around: Surroundings | None) -> None:
-        for key, (module, _) in self._given.items():
-            if around is not None:
-                self._given[key] = (around.outermost(module), around.stage_of(module))
+    def preview(self) -> None:
+        """Inspect the models for a value that is logged before training starts."""
+        if not self._settled and not self._previewed:
+            self._previewed = True
+            self._inspect(self._registry.look() if self._launch.world_size > 1 else None)
+
+    def forget_dropped(self) -> None:
+        if any(model.is_gone for model in self.models.values()):
+            self._inspect(None)
+
+    def _inspect(
+        self, around: Surroundings | None, new: Mapping[str, nn.Module] | None = None
+    ) -> None:
+        found: dict[str, tuple[nn.Module, Any]] = {}
+        for key, model in self.models.items():
+            if (outer := model.outermost) is None:
+                self.dropped[key] = model.kind
+                self._patterns_are_binding = False
+            else:
+                found[key] = outer, model.stage
+        for key, module in (new or {}).items():
+            found[key] = module, None
+            self.dropped.pop(key, None)
+        if around is not None:
+            found = {k: (around.outermost(m), around.stage_of(m)) for k, (m, _) in found.items()}
         declared, record = self._settings.declared, self._record
-        self.models = [
-            inspect_model(k, *given, declared, self._launch) for k, given in self._given.items()
-        ]
-        record.aliases = {k: v for model in self.models for k, v in model.aliases.items()}
+        self.models = {
+            key: inspect_model(key, outer, stage, declared, self._launch)
+            for key, (outer, stage) in found.items()
+        }
+        models = list(self.models.values())
+        # Rows of earlier steps still need the names of what has gone since.
+        record.aliases = record.aliases | {k: v for m in models for k, v in m.aliases.items()}
         if any(selection.probe == "grads" for selection in self.selections):
-            record.wrapped_names = {k: v for m in self.models for k, v in m.wrapped_names.items()}
-        if not self._discovering and all(model.topology.whole_model for model in self.models):
-            require_matches(self.selections, self.models)
-        self.replan()
+            wrapped = {k: v for model in models for k, v in model.wrapped_names.items()}
+            record.wrapped_names = record.wrapped_names | wrapped
+        if self._patterns_are_binding and all(model.topology.whole_model for model in models):
+            require_matches(self.selections, models)
+        self._plan()
+
+    def rest(self, but: Iterable[str]) -> None:
+        """Let every model that a script has trained rest, but for those with these keys."""
+        if self._discovering:
+            self.resting = (self._once_trained & self.models.keys()).difference(but)
+
+    # The selection
 
     def select(self, selections: tuple[Selection, ...], shared: Mapping[str, Any]) -> None:
         self.selections, self._shared = selections, shared
-        self.replan()
+        self._plan()
 
-    def replan(self) -> None:
-        record = self._record
+    def _plan(self) -> None:
+        record, models = self._record, list(self.models.values())
         self.planned = {s.kind: s for s in self.selections if record.rank in s.ranks}
         record.plan = {s.probe: s.as_json() for s in self.planned.values()}
-        record.patterns = match_patterns(self.selections, self.models)
+        record.patterns = {
+            text: matched or record.patterns.get(text, False)
+            for text, matched in match_patterns(self.selections, models).items()
+        }
         self._names = {
-            kind: frozenset(name for model in self.models for name in model.chosen(selection))
+            kind: frozenset(name for model in models for name in model.chosen(selection))
             for kind, selection in self.planned.items()
         }
-        weights = [w for model in self.models for w in (*model.parameters, *model.buffers)]
+        weights = [w for model in models for w in (*model.parameters, *model.buffers)]
         self._weights = {k: [w for w in weights if w.name in v] for k, v in self._names.items()}
         self._copies = {kind: selection.copies for kind, selection in self.planned.items()}
         if self._settings.flight.steps:
@@ -119,34 +182,69 @@ class Catalog:
             bool(self.models) and step in shared["steps"] and self._record.rank in shared["ranks"]
         )
 
-    def adopt(self, optimizer: Any) -> bool:
-        """Take on an optimizer that was not given, if it trains one of the models."""
-        held = held_by(optimizer)
-        ours = any(id(w.held()) in held for model in self.models for w in model.parameters)
-        if ours or self._discovering:
+    # Optimizers
+
+    def storage(self, optimizer: Any) -> Storage:
+        make = self._storages.get(optimizer)
+        return Storage(optimizer) if make is None else make()
+
+    def use_storage(self, optimizer: Any, make: Callable[[], Storage]) -> None:
+        """Take a trainer's word for where things lie. `make` must hold the job's objects weakly."""
+        if optimizer not in self._storages:
+            self._storages[optimizer] = make
             self.optimizers.add(optimizer)
             self._find_trained()
-        return ours or self._discovering
+
+    def held(self, optimizer: Any) -> list[Weight]:
+        """The models' parameters that `optimizer` updates."""
+        groups = self.storage(optimizer).groups()
+        return [w for m in self.models.values() for w in m.parameters if id(w.held()) in groups]
+
+    def adopt(self, optimizer: Any) -> bool:
+        """Take on an optimizer that was not given, if it trains one of the models."""
+        if self._discovering or self.held(optimizer):
+            self.optimizers.add(optimizer)
+            self._find_trained()
+            return True
+        return False
+
+    def models_of(self, optimizer: Any) -> frozenset[str]:
+        """The keys of the models that `optimizer` trains. If that is unclear, all trained ones."""
+        return self._models_of.get(optimizer) or self.trained
+
+    def active_optimizers(self) -> list[Any]:
+        """The optimizers but for those that train only resting models."""
+        if not self.resting:
+            return list(self.optimizers)
+        return [o for o in self.optimizers if not self.models_of(o) <= self.resting]
 
     def _find_trained(self) -> None:
-        held = {key for optimizer in self.optimizers for key in held_by(optimizer)}
         self._n_optimized = self._count_optimized()
-        models = list(enumerate(self.models))
-        self.trained = frozenset(
-            [n for n, model in models if any(id(w.held()) in held for w in model.parameters)]
-            # With master weights, the optimizer holds none of the model's own.
-            or [n for n, model in models if held and any(w.trainable() for w in model.parameters)]
+        self._models_of = weakref.WeakKeyDictionary(
+            {o: frozenset(weight.model for weight in self.held(o)) for o in self.optimizers}
         )
+        self.trained = frozenset().union(*self._models_of.values())
+        if not self.trained and self._n_optimized:
+            # With master weights, the optimizer holds none of the model's own.
+            self.trained = frozenset(
+                key
+                for key, model in self.models.items()
+                if any(weight.trainable() for weight in model.parameters)
+            )
+        self._once_trained |= self.trained
 
     def _count_optimized(self) -> int:
         return sum(len(group["params"]) for o in self.optimizers for group in o.param_groups)
 
     def updates(self, scale: float | Tensor | None) -> list[Update]:
         """An update for each optimizer, and last one for the parameters in none."""
-        weights = [(w, id(w.held())) for model in self.models for w in model.parameters]
+        models = (model for key, model in self.models.items() if key not in self.resting)
+        weights = [(w, id(w.held())) for model in models for w in model.parameters]
         updates, taken = [], set[int]()
         for optimizer in self.optimizers:
-            held = held_by(optimizer)
+            storage = self.storage(optimizer)
+            held = storage.groups()
             taken.update(held)
-            updates.append(Update(optimizer, {w: held[k] for w, k in weights if k in held}, scale))
-        return [*updates, Update(None, {w: None for w, k in weights if k not in taken}, scale)]
+            updates.append(Update(storage, {w: held[k] for w, k in weights if k in held}, scale))
+        unheld: dict[Weight, Any] = {w: None for w, k in weights if k not in taken}
+        return [*updates, Update(Storage(None), unheld, scale)]

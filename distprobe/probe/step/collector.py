@@ -1,53 +1,48 @@
-"""What a probe implements: the moments of a step at which it may act."""
+"""What a probe implements, and the little that it is given to work with."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from torch import Tensor
+from distprobe.probe.errors import ErrorReporter
+from distprobe.probe.hooks.modules import Call
+from distprobe.probe.model.inspection import Model
+from distprobe.probe.model.weights import Weight
+from distprobe.probe.settings import Settings
+from distprobe.probe.step.catalog import Catalog
+from distprobe.probe.step.clock import Clock
+from distprobe.probe.step.sink import RowSink
+from distprobe.probe.step.update import Update
 
-from distprobe.probe.model.optimizers import setting
-from distprobe.probe.model.weights import Placed, Weight
-from distprobe.probe.output.rows import Item
 
-if TYPE_CHECKING:
-    from distprobe.probe.session import Session
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    # The models, and the names in them that each probe takes.
+    catalog: Catalog
+    # The state of the current step, to be read only.
+    clock: Clock
+    rows: RowSink
+    errors: ErrorReporter
+    # Makes sure that a step is running. It returns False in a forked child, which captures nothing.
+    begin: Callable[[], bool]
+    # Whether a module call in the model with this key is part of a step, which then begins.
+    in_step: Callable[[str, Call], bool]
+    # Whether a forward pass is running in a step that captures nothing.
+    is_idle: Callable[[], bool]
 
-
-@dataclass(frozen=True, eq=False)
-class Update:
-    """One optimizer's step. Parameters that no optimizer holds get one too, with None."""
-
-    optimizer: Any
-    # The optimizer's group for each of the parameters that this update is about.
-    groups: dict[Weight, dict[str, Any] | None]
-    # The loss scale that their gradients still carry.
-    scale: float | Tensor | None
-
-    _rates: dict[int, tuple[float | None, float | None]] = field(default_factory=dict)
-
-    def among(self, weights: Sequence[Weight]) -> list[Weight]:
-        return [weight for weight in weights if weight in self.groups]
-
-    def item(
-        self,
-        weight: Weight,
-        placed: Placed,
-        slot: str = "",
-        scale: float | Tensor | None = None,
-        like: Tensor | None = None,
-    ) -> Item:
-        group = self.groups[weight]
-        if (rates := self._rates.get(id(group))) is None:
-            rates = self._rates[id(group)] = (setting(group, "lr"), setting(group, "eps"))
-        return Item(weight.name, *placed, slot, weight.module_type, scale, *rates, like)
+    def weights(self, kind: str) -> list[Weight]:
+        """The parameters or buffers that get a row of this kind in this step."""
+        return self.catalog.weights(kind) if kind in self.clock.kinds else []
 
 
 class Collector:
     """The base of the probes. Only `plan`, `prepare` and `close` are called on an idle step."""
 
-    def __init__(self, session: "Session") -> None:
-        self.session = session
+    # If true, the other methods are called on idle steps too.
+    every_step = False
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
     def plan(self) -> None:
         """The models or the selection have changed: install the hooks that stay."""
@@ -56,13 +51,19 @@ class Collector:
         """The coming step captures these kinds of row, which may be none."""
 
     def begin(self) -> None:
-        """A captured step starts, before its first forward."""
+        """A captured step starts, before its first forward pass."""
+
+    def join(self, model: Model) -> None:
+        """A model takes part in this step, and has not run in it yet."""
+
+    def reduced(self) -> None:
+        """A trainer has reduced the gradients over the ranks, after its backward pass returned."""
 
     def before_update(self, update: Update) -> None:
         """An optimizer is about to apply the gradients."""
 
     def after_update(self, update: Update) -> None:
-        """It has applied them, or GradScaler has skipped it."""
+        """It has applied them, or the loss scaler has skipped it."""
 
     def end(self) -> None:
         """A captured step is over, and whatever the job does to the weights after it is done."""

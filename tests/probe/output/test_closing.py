@@ -14,7 +14,8 @@ from distprobe.probe.output import closing
 from harness.cluster_faults import start
 from tests.probe.jobs import Toy, attach, train
 
-ROWS = 2 * 16
+# Two steps, each with 16 gradients and a loss.
+ROWS = 2 * 17
 
 
 def job(run_dir, merge="auto", save=None):

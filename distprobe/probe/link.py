@@ -1,0 +1,162 @@
+"""Passes what the adapters see on to the session, if it is about one of the probe's models."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from distprobe.probe import torch_private
+from distprobe.probe.hooks.nested import tensors_in
+from distprobe.probe.model.inspection import Model
+from distprobe.probe.model.wrappers import unwrap
+from distprobe.probe.session import Session
+from distprobe.probe.step.clock import Phase
+from distprobe.probe.step.losses import Source
+from distprobe.probe.step.update import Storage
+
+
+class Finder(Protocol):
+    """Finds models that were not given to `attach`."""
+
+    def trainer_trains(self, model: nn.Module) -> None: ...
+    def optimizer_steps(self, optimizer: Any) -> None: ...
+
+
+class TrainerLink:
+    """The `TrainerEvents` of one probe. See that protocol for what each method means.
+
+    A script's session starts only once it trains, so until then `session` is None.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Session],
+        finder: Finder,
+        checkpoint: Callable[[Any, Model], None],
+    ) -> None:
+        self.session: Session | None = None
+        self._start, self._finder, self._checkpoint = start, finder, checkpoint
+        # The key of the probe's model that each trainer's model is, holds or is a part of.
+        self._keys: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._in_trainers_update = False
+        self._early_warnings: dict[str, str] = {}
+
+    def started(self, session: Session) -> None:
+        self.session = session
+        for topic, message in self._early_warnings.items():
+            session.errors.warn(topic, message)
+
+    def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def hook(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except Exception as error:
+                self._start().errors.report(doing, error)
+                return None
+
+        torch_private.never_compile_alone(hook)
+        return hook
+
+    def warn(self, topic: str, message: str) -> None:
+        if self.session is None:
+            self._early_warnings[topic] = message
+        else:
+            self.session.errors.warn(topic, message)
+
+    def _find(self, module: nn.Module | None) -> tuple[Session, Model] | None:
+        session = self.session
+        if session is None or session.output.recorder.forked:
+            return None
+        catalog = session.catalog
+        if module is None:
+            return None if catalog.first is None else (session, catalog.first)
+        if self._keys.get(module) not in catalog.models:
+            inner, parts = unwrap(module), set(module.modules())
+            related = [
+                (key not in catalog.trained, root is not inner, key)
+                for key, model in catalog.models.items()
+                if (root := model.inner) is not None and (root in parts or inner in root.modules())
+            ]
+            if not related:
+                return None
+            self._keys[module] = min(related)[-1]
+        return session, catalog.models[self._keys[module]]
+
+    def step_comes(self, model: nn.Module, number: int, loss_scale: float | None = None) -> None:
+        self._finder.trainer_trains(model)
+        if found := self._find(model):
+            found[0].announce(number, loss_scale)
+
+    def batch(self, model: nn.Module, batch: Any) -> None:
+        if (found := self._find(model)) and found[1].inner is unwrap(model):
+            session, key = found[0], found[1].key
+            session.forwards.fed_by_trainer.add(key)
+            if session.training_pass(key) and "input" in session.clock.kinds:
+                session.inputs(session.catalog.models[key], tensors_in(batch))
+
+    def loss(self, model: nn.Module | None, loss: Tensor, source: Source, summed: bool) -> None:
+        if isinstance(loss, Tensor) and loss.numel() == 1 and (found := self._find(model)):
+            session, ours = found
+            # A loss with no graph is reported after its backward pass, and may follow the update.
+            if session.clock.phase is Phase.WAITING or loss.requires_grad:
+                session.begin()
+            session.losses.from_trainer(ours, loss, source, summed)
+
+    def backward(self, loss: Tensor, inputs: Sequence[Any] | None, unscaled: Tensor | None) -> None:
+        if self.session is not None:
+            self.session.backward(loss, inputs, unscaled)
+
+    def backwards_are_averaged(self) -> None:
+        if self.session is not None:
+            self.session.losses.backwards_are_averaged()
+
+    def scaled(self, scale: Tensor) -> None:
+        if self.session is not None:
+            self.session.scaled(scale)
+
+    def gradients_cleared(self, parameters: Iterable[Tensor]) -> None:
+        if self.session is not None:
+            self.session.losses.cleared(parameters)
+
+    def gradients_reduced(self) -> None:
+        if self.session is not None:
+            self.session.reduced()
+
+    def keeps(self, model: nn.Module, optimizer: Any, storage: Callable[[], Storage]) -> None:
+        if found := self._find(model):
+            found[0].catalog.use_storage(optimizer, storage)
+
+    def counts(self, optimizer: Any) -> bool:
+        if self.session is None or self._in_trainers_update:
+            return False
+        self._finder.optimizer_steps(optimizer)
+        return self.session.counts(optimizer)
+
+    def before_update(self, optimizer: Any, still_scaled: bool) -> None:
+        if self.session is not None:
+            self.session.before_update(optimizer, still_scaled)
+
+    def after_update(self, optimizer: Any) -> None:
+        if self.session is not None:
+            self.session.after_update(optimizer)
+
+    @contextmanager
+    def updating(self, model: nn.Module, optimizer: Any, still_scaled: bool) -> Iterator[None]:
+        if (found := self._find(model)) is None:
+            yield
+            return
+        session = found[0]
+        session.catalog.optimizers.add(optimizer)
+        session.before_update(optimizer, still_scaled)
+        self._in_trainers_update = True
+        try:
+            yield
+        finally:
+            self._in_trainers_update = False
+        session.after_update(optimizer)
+
+    def saved(self, model: nn.Module, path: Any) -> None:
+        if found := self._find(model):
+            self._checkpoint(path, found[1])

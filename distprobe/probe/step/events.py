@@ -1,0 +1,70 @@
+"""What an adapter can tell a probe about its trainer. This is all that adapters know of a probe."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from distprobe.probe.step.losses import Source
+from distprobe.probe.step.update import Storage
+
+
+class TrainerEvents(Protocol):
+    """Events about a `model` that the probe does not watch are passed over."""
+
+    def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with its errors reported in place of being raised into the job."""
+
+    def warn(self, topic: str, message: str) -> None: ...
+
+    # When a step begins, and its number
+
+    def step_comes(self, model: nn.Module, number: int, loss_scale: float | None = None) -> None:
+        """The trainer's coming step has this number. It may say so for each micro-batch."""
+
+    def batch(self, model: nn.Module, batch: Any) -> None:
+        """A training pass begins on `batch`, in a trainer that may never call `model` itself."""
+
+    # Its loss and loss scale
+
+    def loss(self, model: nn.Module | None, loss: Tensor, source: Source, summed: bool) -> None:
+        """A micro-batch's loss. The trainer prints their sum if `summed`, and else their mean."""
+
+    def backward(self, loss: Tensor, inputs: Sequence[Any] | None, unscaled: Tensor | None) -> None:
+        """A backward pass is about to start from this scalar, which carries the loss scale.
+
+        `unscaled` is its value without the scale, if that is known.
+        """
+
+    def backwards_are_averaged(self) -> None:
+        """The trainer divides this step's gradients by the number of its backward passes."""
+
+    def scaled(self, scale: Tensor) -> None:
+        """A GradScaler is multiplying this step's losses by `scale`."""
+
+    # Its gradients and its update
+
+    def gradients_cleared(self, parameters: Iterable[Tensor]) -> None: ...
+
+    def gradients_reduced(self) -> None:
+        """The trainer has reduced the gradients after its backward pass, and not yet clipped."""
+
+    def keeps(self, model: nn.Module, optimizer: Any, storage: Callable[[], Storage]) -> None:
+        """`optimizer` trains `model`, and `storage()` says where its gradients and state lie."""
+
+    def counts(self, optimizer: Any) -> bool:
+        """Whether the step that `optimizer` is about to take is one of the probe's."""
+
+    def before_update(self, optimizer: Any, still_scaled: bool) -> None: ...
+
+    def after_update(self, optimizer: Any) -> None: ...
+
+    def updating(
+        self, model: nn.Module, optimizer: Any, still_scaled: bool
+    ) -> AbstractContextManager[None]:
+        """The block is one update of `model`, however often it calls a torch optimizer."""
+
+    # What it saved
+
+    def saved(self, model: nn.Module, path: Any) -> None: ...

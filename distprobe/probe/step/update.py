@@ -1,0 +1,82 @@
+"""One optimizer's step: its parameters, and where their gradients, rates and state lie."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from distprobe.probe.model.optimizers import groups_of, is_zero, setting, state_of
+from distprobe.probe.model.weights import Placed, Weight
+from distprobe.probe.output.rows import Item
+
+
+class Storage:
+    """Where plain torch keeps what belongs to a parameter.
+
+    The adapter of a trainer that keeps these in buffers of its own gives a subclass.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self._states: Any = None
+
+    def groups(self) -> dict[int, dict[str, Any]]:
+        """The group that sets each parameter's rate, by the id of the model's parameter."""
+        return groups_of(self.optimizer)
+
+    def gradient(self, weight: Weight) -> Placed | None:
+        return weight.gradient()
+
+    def state(self, weight: Weight) -> dict[str, Placed]:
+        """This rank's part of each state tensor but the step counter, by its name."""
+        if self._states is None:
+            self._states = state_of(self.optimizer)
+        own = self._states.get(weight.held(), {})
+        if not own and weight.fsdp and weight.trainable() and weight.held().numel() == 0:
+            # FSDP1 gives an empty shard no gradient, so it never gets any state.
+            own = dict.fromkeys(next(filter(None, self._states.values()), ()), weight.held())
+        found = {}
+        for slot, state in own.items():
+            if slot == "step" or not isinstance(state, Tensor):
+                continue
+            if (placed := weight.place_state(state)) is not None:
+                tensor, layout = placed
+                if is_zero(self.optimizer) and layout.layout == "global":
+                    layout = replace(layout, n_replicas=1)
+                found[str(slot)] = tensor, layout
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """One optimizer's step. Parameters that no optimizer holds get one too, with None."""
+
+    storage: Storage
+    # The optimizer's group for each of the parameters that this update is about.
+    groups: dict[Weight, dict[str, Any] | None]
+    # The loss scale that their gradients still carry.
+    scale: float | Tensor | None
+
+    _rates: dict[int, tuple[float | None, float | None]] = field(default_factory=dict)
+
+    @property
+    def optimizer(self) -> Any:
+        return self.storage.optimizer
+
+    def among(self, weights: Sequence[Weight]) -> list[Weight]:
+        return [weight for weight in weights if weight in self.groups]
+
+    def item(
+        self,
+        weight: Weight,
+        placed: Placed,
+        slot: str = "",
+        scale: float | Tensor | None = None,
+        like: Tensor | None = None,
+    ) -> Item:
+        """A row about `weight` that carries its group's learning rate and epsilon."""
+        group = self.groups[weight]
+        if (rates := self._rates.get(id(group))) is None:
+            rates = self._rates[id(group)] = (setting(group, "lr"), setting(group, "eps"))
+        return Item(weight.name, *placed, slot, weight.module_type, scale, *rates, like)
