@@ -13,7 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from distprobe.analysis.diagnose import diagnose
+from distprobe.analysis.reader import read_run
 from distprobe.cli import main
+from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.schema import CHECKPOINTS
 from distprobe.format.version import footer
 from tests.analysis.runs import row, write_run
@@ -81,19 +84,29 @@ def test_a_diagnosis_that_fails_is_not_shown_as_a_sound_run(folder, monkeypatch)
     assert shown.startswith("Findings Not diagnosed:") and shown.endswith("out of memory")
 
 
+def test_a_job_that_ended_with_no_rows_says_why(folder):
+    for shard in folder.shards.rglob("*.parquet"):
+        shard.unlink()
+    write_rank(folder, RankRecord(0, 0, status="finished"))
+    why = diagnose(read_run(folder.root)).nothing_captured
+    assert main(["report", str(folder.root)]) == 0
+    assert f"Nothing was captured: {why}" in words(folder.root / "report.html", "findings")
+
+
 def test_it_lists_checkpoints_and_config_from_the_summary_alone(tmp_path):
     saves = [row([1.0], kind="saved_param", slot=f"c{step}", step=step) for step in range(4)]
     folder = write_run(tmp_path, [*saves, row([1.0], rank=1)])
     record = folder.attempt(0) / "attempt.json"
     config = {"train": {"lr": float("nan")}}
     record.write_text(json.dumps({**json.loads(record.read_text()), "config": config}))
+    file = {"file": "model.pt", "file_sha256": "0" * 64}
     checked = [
         {"checkpoint": "c0", "step": 0, "tensor": "w", "matches_live": True},
         {"checkpoint": "c1", "step": 1, "tensor": "<w>", "matches_live": False},
         {"checkpoint": "c2", "step": 2, "unmatched": "damaged (truncated): short"},
     ]
     schema = CHECKPOINTS.with_metadata(footer(folder.run_id))
-    table = pa.Table.from_pylist([{"attempt": 0, **each} for each in checked], schema)
+    table = pa.Table.from_pylist([{"attempt": 0, **file, **each} for each in checked], schema)
     pq.write_table(table, folder.checkpoint_table)
     os.utime(folder.checkpoint_table, (0, 86400 + 3660))
     main(["show", str(tmp_path)])

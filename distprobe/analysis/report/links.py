@@ -57,7 +57,7 @@ def _statistic(finding: Finding, drawn: Layouts) -> str:
 
 def view_of(finding: Finding, drawn: Layouts) -> dict[str, Any]:
     """What web/findings.js needs to turn the pictures to `finding`."""
-    place = ("step", "ranks", "kind", "name", "slot", "first_rank")
+    place = ("rule", "step", "ranks", "kind", "name", "slot", "first_rank")
     return {
         **{key: getattr(finding, key) for key in place},
         "statistic": _statistic(finding, drawn),

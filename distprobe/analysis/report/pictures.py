@@ -17,7 +17,7 @@ Data = dict[str, Any]
 
 # With more columns than this, one would be too narrow to see.
 MOST_COLUMNS = 300
-# What the whole page may hold of each. Together they come to about 12 MB.
+# What the whole page may hold of each. Together they come to about 14 MB.
 _LAYER_CELLS = 250_000
 _RANK_CELLS = 400_000
 _HISTOGRAMS = 20_000

@@ -12,7 +12,7 @@ from distprobe.cli import main
 from distprobe.format.folder import create_folder
 from tests.analysis.report.browsing import as_opened, labels, lines, opened, point_at, tip_at
 from tests.analysis.report.pages import BASE, HOSTILE, LAYERS, activation, report
-from tests.analysis.runs import row
+from tests.analysis.runs import row, sharded
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,9 @@ def test_nan_missing_and_small_cells_are_three_things(page):
     assert (values[9][0], states[9][0]) == (pytest.approx(np.log10(10), abs=0.02), None)
     assert page.locator("#layers .key span").all_text_contents() == ["NaN", "not captured"]
     assert "layers.0" in tip_at(page, "layers", 0, 2, "not captured")
+    x, y = point_at(page, "layers", 0, 2)
+    hatching = page.screenshot(clip={"x": x - 8, "y": y - 8, "width": 16, "height": 16})
+    assert np.ptp(Image.open(io.BytesIO(hatching)).convert("L")) > 50
 
 
 def test_every_kind_and_statistic_draws(page):
@@ -167,6 +170,17 @@ def test_the_fp16_range_of_a_gradient_allows_for_the_loss_scale(browser, tmp_pat
             "fp16 at loss scale 65536: 25% above",
             "fp8 e5m2: 50% below",
         ]
+
+
+def test_a_missing_rank_opens_on_the_step_that_it_did_not_reach(browser, tmp_path):
+    rows = [row(BASE + step, step=step, kind="activation", name="a") for step in range(4)]
+    for step in range(3):
+        rows.append(row(BASE - step - 1, step=step, rank=1, kind="activation", name="a"))
+        rows += sharded(BASE, replicas=2, step=step, seq=1)
+    stopped = {1: {"status": "failed"}}
+    with opened(browser, report(tmp_path, rows, records=stopped)) as page:
+        assert page.inner_text("article h3") == "missing_rank"
+        assert tip_at(page, "ranks", 1, 3, "not captured").startswith("rank 1\nstep 3")
 
 
 def test_a_run_with_no_rows_opens(browser, tmp_path):

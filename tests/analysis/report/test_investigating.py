@@ -63,7 +63,8 @@ def restarted(tmp_path_factory):
     folder = write_run(root / "run", first + attempt_rows(1, range(40, 60)))
     saved = {"checkpoint": "checkpoints/global_step_40", "attempt": 0, "step": 40, "tensor": "w"}
     schema = CHECKPOINTS.with_metadata(footer(folder.run_id))
-    table = pa.Table.from_pylist([saved | {"matches_live": True}], schema)
+    saved |= {"file": "model.pt", "file_sha256": "0" * 64, "matches_live": True}
+    table = pa.Table.from_pylist([saved], schema)
     pq.write_table(table, folder.checkpoint_table)
     path = root / "report.html"
     path.write_bytes(render(Contents(read_run(folder.root), "my run", "run", diagnosis, [])))

@@ -17,10 +17,13 @@ function tensorsOf({ kind, name, slot, first_rank, own: { tensors } }) {
   return [exact, named, below].find((found) => found.length) ?? [];
 }
 
+// A rank that stopped is seen only in a kind of which the other ranks wrote later rows.
+const furthestKind = (grids) => [...grids].sort((a, b) => b.last.at(-1) - a.last.at(-1))[0]?.kind;
+
 // What each picture's controls must be to show a finding.
 const SETTINGS = {
   layers: ({ kind, statistic, relative }) => ({ "layer-kind": kind, "layer-statistic": statistic, "layer-search": "", "layer-relative": relative ? "1" : "" }),
-  ranks: ({ kind }) => ({ "rank-kind": kind ?? "" }),
+  ranks: ({ rule, kind, own }) => ({ "rank-kind": (rule === "missing_rank" ? furthestKind(own.rank_grids) : kind) ?? "" }),
   tensor: (finding) => ({ tensor: tensorsOf(finding)[0].key, step: finding.step ?? "" }),
 };
 

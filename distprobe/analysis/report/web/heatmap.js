@@ -88,10 +88,18 @@ function heatmapSizes(width, nRows, title) {
   const rowHeight = nRows > 400 ? 4 : clamp(Math.floor(360 / nRows), 12, 30);
   const height = Math.max(120, rowHeight * nRows);
   const letters = clamp(Math.floor(width / 18), 16, 46);
-  const wide = { margin: { l: 52, r: 84, t: 12, b: 44 }, colorbar: { title: { text: title, side: "right" }, ypad: 0, lenmode: "pixels", len: Math.min(240, height), y: 1, yanchor: "top" } };
-  const narrow = { margin: { l: 30, r: 10, t: 66, b: 44 }, colorbar: { title: { text: title, side: "top" }, orientation: "h", ypad: 4, y: 1, yanchor: "bottom", tickangle: 0, tickfont: { size: 10 } } };
-  const { margin, colorbar } = width < NARROW ? narrow : wide;
-  return { rowHeight, letters, margin, colorbar, height: height + margin.t + margin.b, plotWidth: width - margin.r - 6 * letters };
+  const wide = {
+    margin: { l: 52, r: 84, t: 12, b: 44 },
+    colorbar: { title: { text: title, side: "right" }, ypad: 0, lenmode: "pixels", len: Math.min(240, height), y: 1, yanchor: "top" },
+  };
+  const narrow = {
+    margin: { l: 30, r: 10, t: 66, b: 26 },
+    colorbar: { title: { text: title, side: "top" }, orientation: "h", ypad: 4, y: 1, yanchor: "bottom", tickangle: 0, tickfont: { size: 10 } },
+    // Under a horizontal colour bar, Plotly puts the axis's title among its labels.
+    xaxis: { title: { text: "" } },
+  };
+  const { margin, ...rest } = width < NARROW ? narrow : wide;
+  return { ...rest, margin, rowHeight, letters, height: height + margin.t + margin.b, plotWidth: width - margin.r - 6 * letters };
 }
 
 // `rows` have a key, a label and a cell for each of the grid's columns. A cell is null, or has a
@@ -108,7 +116,7 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
   const size = everyRow ? 1 : Math.ceil(rows.length / (rows.length > MOST_ROWS ? 64 : MOST_ROWS));
   const cut = rows.map((row) => ({ ...row, cells: row.cells.slice(start, end) }));
   const pooled = range(Math.ceil(rows.length / size)).map((i) => poolRows(cut.slice(i * size, (i + 1) * size), marked));
-  const { rowHeight, letters, margin, colorbar, height, plotWidth } = heatmapSizes(node.clientWidth, pooled.length, title);
+  const { rowHeight, letters, margin, colorbar, xaxis, height, plotWidth } = heatmapSizes(node.clientWidth, pooled.length, title);
   const isMarked = (row) => row.members.some((key) => marked.includes(key));
   const column = mark?.step == null ? -1 : columnOf(grid, mark.step);
   // The frame stands about three pixels clear of its cell.
@@ -128,8 +136,12 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
     isZoomed() && `Showing steps ${grid.first[0]}–${grid.last.at(-1)}. Double-click for every step.`,
   ]);
   const drawn = draw(node, name, heatmapTraces(pooled, scale, colorbar), {
-    height, margin,
-    xaxis: { ...stepTicks(grid, clamp(Math.floor(plotWidth / 45), 3, 16)), tickangle: 0, showgrid: false, ticks: "outside", range: [-0.5, nColumns - 0.5] },
+    // page.css hatches the background, which Plotly draws only if it differs from the paper.
+    height, margin, plot_bgcolor: "#e4e4e4",
+    xaxis: {
+      ...xaxis, ...stepTicks(grid, clamp(Math.floor(plotWidth / 45), 4, 16)),
+      tickangle: 0, showgrid: false, ticks: "outside", range: [-0.5, nColumns - 0.5],
+    },
     yaxis: {
       tickvals: labelled, ticktext: labelled.map((y) => label(pooled[y])), tickfont: { size: 11, color: COLOUR.ink },
       showgrid: false, ticks: "outside", ticklen: 4, tickcolor: "#fff", range: [pooled.length - 0.5, -0.5],

@@ -48,11 +48,13 @@ function drawLines(node, name, everyLine, { broken = [], step = null, logFrom = 
   const rules = data.restarts.map((each) => [each.step, `attempt ${each.attempt}`, COLOUR.zero, "end"]);
   if (step !== null) rules.push([step, `step ${step}`, COLOUR.ink, "start"]);
   const pad = Math.max(0.3, (right - left) / 50);
+  // Whether a label fits to the right of a rule.
+  const hasRoom = (at) => (right + pad - at) * (node.clientWidth - 60) > 55 * (right - left + 2 * pad);
   const drawn = draw(node, name, traces, {
     // In a narrow chart, each entry of the legend takes a line.
     height: height + (node.clientWidth < 480 ? 19 * (traces.length - 1) : 0),
     yaxis, showlegend: true, hovermode: "x", hoverdistance: -1,
-    shapes: rules.filter(([at]) => inRange(at)).map((rule) => stepRule(...rule, rule[0] - left < 0.8 * (right - left) ? "left" : "right")),
+    shapes: rules.filter(([at]) => inRange(at)).map((rule) => stepRule(...rule, hasRoom(rule[0]) ? "left" : "right")),
     xaxis: { tickformat: "d", dtick: right - left < 8 ? 1 : undefined, range: [left - pad, right + pad] },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   });

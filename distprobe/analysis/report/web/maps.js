@@ -85,7 +85,7 @@ function drawLayers() {
   return drawHeatmap(section, {
     name: `layers ${grid.kind} ${statistic}`, grid, rows, mark, everyRow: view["layer-every"] === "1",
     scale: isShare ? SHARE_SCALE : relative ? factorScale(rows, framed && !framed.state ? framed.oddness : 0) : logScale(rows),
-    title: relative ? `${statistic} over its usual` : SIGNED.includes(statistic) ? `|${statistic}|` : statistic,
+    title: relative ? "over its usual" : SIGNED.includes(statistic) ? `|${statistic}|` : statistic,
     notes: [attemptNote(), relative && `The usual size is a tensor's median over ${baselines ? `up to 20 captured steps before step ${mark.step}` : "all its steps"}.`],
     describe: (cell, column) => describeLayerCell(grid, statistic, cell, column),
     target: (cell, column) => tensorAt(cell.id, [grid.cells.bad_step[cell.at], cell.step, grid.first[column]].find(Number.isFinite)),
