@@ -75,7 +75,9 @@ class DataConfig:
     def __post_init__(self) -> None:
         for key, path in (("data.path", self.path), ("data.val_path", self.val_path)):
             if path and not path.exists():
-                raise ConfigError(f"{key}: {path} does not exist; give a text or JSONL file")
+                raise ConfigError(
+                    f"{key}: {path} does not exist; give a file or folder of text, JSON or Parquet"
+                )
 
 
 @dataclass(frozen=True)

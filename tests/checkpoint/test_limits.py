@@ -32,9 +32,8 @@ from distprobe.cli import main
 from distprobe.format.errors import InputError
 from tests.checkpoint.files import save, weights
 from tests.checkpoint.other_files import WRITERS, small, write_gguf
+from tests.mutations import ROUNDS, mutated_bytes
 
-# Raise it for a long search: DISTPROBE_FUZZ=100 pytest tests/checkpoint/test_limits.py
-ROUNDS = 150 * int(os.environ.get("DISTPROBE_FUZZ", "1"))
 ODD_VALUES = (None, True, -1, 0, 1, 2**31, 2**64, 1.5, "", "F32", "../x", [], [-1], [2**40] * 2, {})
 
 
@@ -201,17 +200,6 @@ def test_plain_data_reads_as_pickle_reads_it(value):
     for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
         data = pickle.dumps([value, value], protocol)
         assert read_pickle(io.BytesIO(data), set()) == pickle.loads(data)
-
-
-def mutated_bytes(data, draw):
-    data = bytearray(data)
-    for _ in range(draw.choice((1, 1, 2, 5))):
-        at = draw.randrange(len(data))
-        other = draw.randrange(len(data))
-        choices = (draw.randbytes(1), b"\xff" * 4, b"", data[other : other + draw.randrange(9)])
-        new = draw.choice(choices)
-        data[at : at + (len(new) if draw.random() < 0.7 else 1)] = new
-    return bytes(data)
 
 
 def mutated_json(value, draw):

@@ -15,7 +15,9 @@ from distprobe.workload.config import Schedule
 from distprobe.workload.data import batches
 from distprobe.workload.data.batches import LoaderState
 from distprobe.workload.data.corpus import Split
-from distprobe.workload.data.token_files import SplitEntry, text_bytes
+from distprobe.workload.data.long_records import decode_in_stretches
+from distprobe.workload.data.text_records import TextRecord
+from distprobe.workload.data.token_files import END_OF_RECORD, SplitEntry
 from distprobe.workload.data.tokenizer import Tokenizer
 
 _CHUNK = 1 << 22
@@ -54,13 +56,29 @@ def _eos_positions(split: AuditedSplit) -> Iterator[np.ndarray]:
         yield start + np.flatnonzero(split.tokens[start : start + _CHUNK] == eos)
 
 
-def _decoded_records(split: AuditedSplit) -> Iterator[str]:
+def _decoded_records(split: AuditedSplit) -> Iterator[Iterator[str]]:
+    """The text of each whole record, in fragments."""
     start = 0
     for ends in _eos_positions(split):
         for end in ends.tolist():
-            ids = split.tokens[start:end]
-            yield split.tokenizer.decode(ids[ids < split.tokenizer.vocab_size].tolist())
+            yield decode_in_stretches(split.tokens[start:end], split.tokenizer)
             start = end + 1
+
+
+def _first_change(source: Iterator[TextRecord], decoded: Iterator[Iterator[str]]) -> str | None:
+    """A message that shows the first place where the decoded text is not the source's."""
+    fragments, text = next(decoded, iter(())), ""
+    for part in source:
+        while len(text) < len(part.text) + 20 and (more := next(fragments, None)) is not None:
+            text += more
+        if not (text.startswith(part.text) if part.continues else text == part.text):
+            at = next(i for i, (a, b) in enumerate(zip_longest(part.text, text)) if a != b)
+            near = slice(max(at - 20, 0), at + 20)
+            return f"{part.where}: {part.text[near]!r} decodes as {text[near]!r}"
+        text = text[len(part.text) :]
+        if not part.continues:
+            fragments = next(decoded, iter(()))
+    return None
 
 
 def file_hash(split: AuditedSplit) -> Verdict:
@@ -71,19 +89,14 @@ def file_hash(split: AuditedSplit) -> Verdict:
 
 def round_trip(split: AuditedSplit) -> Verdict:
     digest, count = hashlib.sha256(), split.entry.records
-    for text in _decoded_records(split):
-        digest.update(text_bytes(text))
+    for fragments in _decoded_records(split):
+        for fragment in fragments:
+            digest.update(fragment.encode())
+        digest.update(END_OF_RECORD)
     if digest.hexdigest() == split.entry.text_sha256:
         return Verdict(True, f"all {count:,} records decode to their text", {"records": count})
-    message = "the tokens do not decode to the text that they were made from"
-    pairs = zip_longest(split.source(), _decoded_records(split)) if split.source else ()
-    for record, text in pairs:
-        if record and record.text != text:
-            text = text or ""
-            at = next(i for i, (a, b) in enumerate(zip_longest(record.text, text)) if a != b)
-            near = slice(max(at - 20, 0), at + 20)
-            message = f"{record.where}: {record.text[near]!r} decodes as {text[near]!r}"
-            break
+    change = split.source and _first_change(split.source(), _decoded_records(split))
+    message = change or "the tokens do not decode to the text that they were made from"
     return Verdict(False, message, {"records": count})
 
 

@@ -13,11 +13,15 @@ import numpy as np
 from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.workload.config import DataConfig
-from distprobe.workload.data.corpus import Split, TextRecord
+from distprobe.workload.data.corpus import Split
+from distprobe.workload.data.long_records import LongRecordEncoder
+from distprobe.workload.data.text_records import TextRecord
 from distprobe.workload.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from distprobe.workload.records import read_record, write_record
 
 MANIFEST = "tokens.json"
+# Follows each record's UTF-8 in `text_sha256`.
+END_OF_RECORD = b"\0"
 _DTYPES = {"uint16": "<u2", "uint32": "<u4"}
 _BATCH_CHARACTERS = 1 << 18
 
@@ -103,40 +107,50 @@ def check_hashes(folder: Path) -> None:
             )
 
 
-def text_bytes(text: str) -> bytes:
-    """What a record adds to `text_sha256`."""
-    return text.encode() + b"\0"
-
-
 def _encoded(
     records: Iterable[TextRecord], tokenizer: Tokenizer
-) -> Iterator[tuple[str, list[int]]]:
-    texts: list[str] = []
-    size = 0
+) -> Iterator[tuple[TextRecord, list[int]]]:
+    """Each record or part with its ids. Short records are encoded many at a time."""
+    batch: list[TextRecord] = []
+    size, long = 0, LongRecordEncoder(tokenizer)
+
+    def flush() -> Iterator[tuple[TextRecord, list[int]]]:
+        if batch:
+            yield from zip(batch, tokenizer.encode([r.text for r in batch]), strict=True)
+        batch.clear()
+
     for record in records:
-        texts.append(record.text)
-        if (size := size + len(record.text) + 1) >= _BATCH_CHARACTERS:
-            yield from zip(texts, tokenizer.encode(texts), strict=True)
-            texts, size = [], 0
-    if texts:
-        yield from zip(texts, tokenizer.encode(texts), strict=True)
+        if record.continues or long.is_inside_record:
+            yield from flush()
+            yield record, long.encode(record)
+            continue
+        batch.append(record)
+        # Each record counts for more than its text, so that a batch of empty ones is bounded too.
+        if (size := size + len(record.text) + 16) >= _BATCH_CHARACTERS:
+            yield from flush()
+            size = 0
+    yield from flush()
 
 
 def _write_split(
     path: Path, records: Iterable[TextRecord], tokenizer: Tokenizer, dtype: str, limit: int | None
 ) -> SplitEntry:
-    text_hash, n_tokens, n_records = hashlib.sha256(), 0, 0
+    # `limit` may cut the last record short, and then its text is no part of the hash.
+    text_hash, of_whole_records = hashlib.sha256(), hashlib.sha256()
+    n_tokens = n_records = 0
     with path.open("wb") as file:
-        for text, ids in _encoded(records, tokenizer):
-            kept = [*ids, tokenizer.special_ids["eos"]][: limit and limit - n_tokens]
+        for part, ids in _encoded(records, tokenizer):
+            ending = [] if part.continues else [tokenizer.special_ids["eos"]]
+            kept = [*ids, *ending][: limit and limit - n_tokens]
             file.write(np.array(kept, _DTYPES[dtype]).tobytes())
             n_tokens += len(kept)
+            text_hash.update(part.text.encode())
             if len(kept) > len(ids):
-                text_hash.update(text_bytes(text))
-                n_records += 1
+                text_hash.update(END_OF_RECORD)
+                of_whole_records, n_records = text_hash.copy(), n_records + 1
             if n_tokens == limit:
                 break
-    return SplitEntry(path.name, sha256_of(path), n_tokens, n_records, text_hash.hexdigest())
+    return SplitEntry(path.name, sha256_of(path), n_tokens, n_records, of_whole_records.hexdigest())
 
 
 def write_tokens(

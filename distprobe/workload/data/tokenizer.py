@@ -13,7 +13,7 @@ import sentencepiece
 
 from distprobe.format.digest import sha256_of
 from distprobe.format.errors import InputError
-from distprobe.workload.data.corpus import TextRecord
+from distprobe.workload.data.text_records import TextRecord
 from distprobe.workload.hub import local_folder, transformers_loading
 
 SENTENCEPIECE_FILE = "tokenizer.model"
@@ -88,7 +88,8 @@ def _hugging_face(source: str | Path) -> Tokenizer:
     with transformers_loading("tokenizer", source) as transformers:
         model = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     ids = {
-        "eos": model.eos_token_id,
+        # BERT and its like end a text with SEP.
+        "eos": model.sep_token_id if model.eos_token_id is None else model.eos_token_id,
         "bos": model.bos_token_id,
         "pad": model.pad_token_id,
         "unk": model.unk_token_id,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import ConfigError, InputError
@@ -15,9 +16,11 @@ from distprobe.format.folder import RunFolder
 from distprobe.workload.config import DataConfig, EvalConfig, GptSizes, HfModel, JobConfig
 from distprobe.workload.data.batches import gather, sliding_windows, spaced_starts
 from distprobe.workload.data.corpus import Split, corpus_splits
+from distprobe.workload.data.corpus_files import CorpusFiles
 from distprobe.workload.data.token_files import is_token_folder, map_tokens, read_manifest
 from distprobe.workload.jobs.block_scales import pooled, watching_blocks
 from distprobe.workload.jobs.prepare import Attach, choose_window, prepare_tokens, token_losses
+from distprobe.workload.model.causality import why_not_causal
 from distprobe.workload.model.loading import ResolvedModel, load_model, resolve_model
 from distprobe.workload.model.parallel import MeshShape, parallelize, plan_mesh
 from distprobe.workload.records import FORMAT_VERSION, finite_or_none
@@ -39,37 +42,56 @@ class _Scorer:
     def losses(self, starts: np.ndarray) -> torch.Tensor:
         return token_losses(self.model, gather(self.tokens, starts, self.window), self.world.device)
 
+    def inputs(self, starts: np.ndarray) -> torch.Tensor:
+        return gather(self.tokens, starts, self.window)[0].to(self.world.device)
+
+    def run_without_loss(self, starts: np.ndarray) -> None:
+        inputs, config = (
+            self.inputs(starts),
+            getattr(getattr(self.model, "module", self.model), "config", None),
+        )
+        if getattr(config, "is_encoder_decoder", False):
+            self.model(inputs, decoder_input_ids=inputs)
+        else:
+            self.model(inputs)
+
     def gather(self, value: Any) -> list[Any]:
         """`value` from one rank of each tensor-parallel group, whose ranks all hold the same."""
         return self.world.gather(value)[:: self.grid.tp]
 
 
-def _eval_split(data: DataConfig) -> dict[str, Split]:
+def _eval_split(data: DataConfig, files: CorpusFiles) -> dict[str, Split]:
     """All of a single corpus, or the validation split of one that has splits."""
-    splits = corpus_splits(data, hold_out=data.path is None)
+    splits = corpus_splits(data, files, hold_out=data.path is None)
     return {"val": splits.get("val") or splits.get("test") or splits["train"]}
 
 
 def _score_windows(
-    scorer: _Scorer, starts: np.ndarray, probe: "Probe", *, backward: bool
+    scorer: _Scorer, starts: np.ndarray, probe: "Probe", *, backward: bool, causal: bool
 ) -> dict[str, Any]:
     grid, total = scorer.grid, 0.0
     # Every rank has work in every step, as FSDP needs: a short last batch joins the one before.
     edges = [*range(0, len(starts) - grid.dp_size + 1, scorer.batch_size), len(starts)]
     with watching_blocks(scorer.model) as scales, torch.set_grad_enabled(backward):
         for low, high in pairwise(edges):
-            losses = scorer.losses(grid.share(starts[low:high], scorer.world.rank))
-            total += losses.detach().double().sum().item()
-            loss = losses.sum() * (grid.dp_size / ((high - low) * scorer.window))
-            probe.log("loss", loss)
-            if backward:
-                loss.backward()
+            mine = grid.share(starts[low:high], scorer.world.rank)
+            if causal:
+                losses = scorer.losses(mine)
+                total += losses.detach().double().sum().item()
+                loss = losses.sum() * (grid.dp_size / ((high - low) * scorer.window))
+                probe.log("loss", loss)
+                if backward:
+                    loss.backward()
+            else:
+                scorer.run_without_loss(mine)
             probe.step()
             scorer.model.zero_grad()
     by_rank = scorer.gather(scales)
     names = dict.fromkeys(name for seen in by_rank for name in seen)
+    mean = sum(scorer.gather(total)) / (len(starts) * scorer.window)
     return {
-        "loss": finite_or_none(sum(scorer.gather(total)) / (len(starts) * scorer.window)),
+        "causal": causal,
+        "loss": finite_or_none(mean) if causal else None,
         "blocks": [
             {"name": name, **asdict(pooled(seen[name] for seen in by_rank if name in seen))}
             for name in names
@@ -107,7 +129,11 @@ def _report(result: dict[str, Any]) -> str:
     for b in result["blocks"]:
         figures = f"{b['numel']:,}", f"{b['finite']:,}", _figure(b["rms"]), _figure(b["abs_max"])
         lines.append(row(b["name"], *figures))
-    lines.append(f"loss {_figure(result['loss'])}")
+    lines.append(
+        f"loss {_figure(result['loss'])}"
+        if result["causal"]
+        else "no loss: the model is not causal"
+    )
     if whole := result["sliding"]:
         lines.append(
             f"perplexity {_figure(whole['perplexity'])} over {whole['targets']:,} targets, "
@@ -140,6 +166,20 @@ def _plan_windows(config: EvalConfig, n_tokens: int, window: int, dp_size: int) 
     return starts
 
 
+def _note_if_not_causal(scorer: _Scorer, starts: np.ndarray) -> str | None:
+    """All ranks test the same window, and give one answer."""
+    reasons = scorer.world.gather(why_not_causal(scorer.model, scorer.inputs(starts[:1])[0]))
+    # After a forward with no backward, FSDP leaves the root's parameters gathered.
+    if isinstance(scorer.model, FSDPModule):
+        scorer.model.reshard()
+    if (reason := next(filter(None, reasons), None)) is None:
+        return None
+    return (
+        f"the model is not causal ({reason}), so it has no next-token loss, perplexity or "
+        "backward pass; only its activation scales are measured"
+    )
+
+
 def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -> None:
     config, grid, resolved = job.eval, plan_mesh(job.parallel, world.size), resolve_model(job)
     notes = _check_model(resolved, job.data)
@@ -156,15 +196,19 @@ def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) ->
         model.requires_grad_(False)
     wrapped = parallelize(model.eval(), grid, world)
     scorer = _Scorer(wrapped, tokens, window, max(config.batch_size, grid.dp_size), grid, world)
+    if not_causal := _note_if_not_causal(scorer, starts):
+        notes.append(not_causal)
+    causal = not_causal is None
+    backward = config.backward and causal
 
     with attach(wrapped) as probe:
         for line in [*notes, *loading]:
             world.say(line)
         world.say(
             f"evaluating {len(starts)} windows of {window} from {len(tokens):,} tokens, "
-            f"{'with' if config.backward else 'no'} backward pass, {config.dtype}, {grid}"
+            f"{'with' if backward else 'no'} backward pass, {config.dtype}, {grid}"
         )
-        scores = _score_windows(scorer, starts, probe, backward=config.backward)
+        scores = _score_windows(scorer, starts, probe, backward=backward, causal=causal)
     stride = config.stride or max(window // 2, 1)
     result = {
         "format_version": FORMAT_VERSION,
@@ -175,7 +219,7 @@ def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) ->
         "window": window,
         "starts": starts.tolist(),
         **scores,
-        "sliding": _score_everything(scorer, stride) if config.perplexity else None,
+        "sliding": _score_everything(scorer, stride) if config.perplexity and causal else None,
         "notes": [*notes, *loading],
     }
     if world.rank == 0:

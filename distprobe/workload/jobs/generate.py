@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from distprobe.format.atomic import atomic_path, write_json
@@ -14,10 +15,13 @@ from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.names import WEIGHT_SUFFIXES
 from distprobe.workload.config import GenerateConfig, GptSizes, HfModel
-from distprobe.workload.data.corpus import TextRecord, read_records
+from distprobe.workload.data.data_files import data_file, read_records
+from distprobe.workload.data.json_records import Field
+from distprobe.workload.data.text_records import TextRecord, whole_records
 from distprobe.workload.data.token_files import MANIFEST
 from distprobe.workload.data.tokenizer import Tokenizer
 from distprobe.workload.hub import local_folder
+from distprobe.workload.model.causality import why_not_causal
 from distprobe.workload.model.loading import (
     ResolvedModel,
     context_length,
@@ -47,7 +51,8 @@ def _read_prompts(job: GenerateConfig) -> list[TextRecord]:
         if re.search("[\ud800-\udfff]", str(job.prompt)):
             raise InputError("the prompt is not valid UTF-8; check the terminal's encoding")
         return [TextRecord(str(job.prompt), "the prompt")]
-    if prompts := list(read_records(job.prompt_file, job.prompt_field, "prompt_field")):
+    parts = read_records(data_file(job.prompt_file), Field(job.prompt_field, "prompt_field"))
+    if prompts := list(whole_records(parts)):
         return prompts
     raise InputError(f"{job.prompt_file} holds no prompts; write one on each line")
 
@@ -161,6 +166,15 @@ def _output_folder(output: Path | None) -> Path:
     return folder
 
 
+def _require_causal(lm: TextGenerator) -> None:
+    ids = torch.arange(min(8, lm.context or 8), device=lm.device) * (lm.tokenizer.vocab_size // 8)
+    if reason := why_not_causal(lm.model, ids):
+        raise ConfigError(
+            f"the model is not a causal language model ({reason}), so it cannot continue a "
+            "prompt; workload=eval shows its activation scales"
+        )
+
+
 def run_generate(job: GenerateConfig) -> None:
     if isinstance(job.model, GptSizes) and not job.checkpoint:
         raise ConfigError("give checkpoint=PATH, or model=hf model.path=PATH")
@@ -171,6 +185,7 @@ def run_generate(job: GenerateConfig) -> None:
     device = choose_device(job.device, local_ranks=1)
     context = min(filter(None, [job.context, context_length(model)]), default=None)
     lm = TextGenerator(model.to(device).eval(), tokenizer, device, context, job.max_new_tokens)
+    _require_causal(lm)
     encoded = [_encode_prompt(prompt, tokenizer, context) for prompt in prompts]
     folder = _output_folder(job.output)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.workload.config import MAX_DEFAULT_WINDOW, DataConfig
 from distprobe.workload.data.corpus import Split
+from distprobe.workload.data.corpus_files import CorpusFiles, find_corpus_files
 from distprobe.workload.data.token_files import (
     check_hashes,
     is_token_folder,
@@ -30,16 +31,21 @@ Attach = Callable[..., "Probe"]
 
 def prepare_tokens(
     data: DataConfig,
-    splits: Callable[[DataConfig], Mapping[str, Split]],
+    splits: Callable[[DataConfig, CorpusFiles], Mapping[str, Split]],
     tokenizer: Tokenizer | None,
     run: Path,
     world: World,
 ) -> tuple[Path, Tokenizer]:
     """The job's token folder, which the first rank checks or builds, and its tokenizer."""
+
+    def build() -> Path:
+        files = find_corpus_files(data)
+        for line in files.left_out_lines():
+            world.say(line)
+        return job_tokens(run / "tokens", splits(data, files), tokenizer, data)
+
     if not (data.path and is_token_folder(data.path)):
-        folder = world.on_first_rank(
-            lambda: job_tokens(run / "tokens", splits(data), tokenizer, data)
-        )
+        folder = world.on_first_rank(build)
         return folder, tokenizer or manifest_tokenizer(folder)
     folder = data.path
     world.on_first_rank(lambda: check_hashes(folder))

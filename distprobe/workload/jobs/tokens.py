@@ -1,14 +1,15 @@
 """`distprobe.tokens`: builds a token folder, audits it and reports."""
 
 from dataclasses import asdict
-from pathlib import Path
 
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import ConfigError
+from distprobe.format.wording import count, some
 from distprobe.workload.config import TokensConfig
 from distprobe.workload.data.audits import AuditedSplit, audit_split
 from distprobe.workload.data.batch_timing import time_batches
 from distprobe.workload.data.corpus import Split, corpus_splits
+from distprobe.workload.data.corpus_files import CorpusFiles, find_corpus_files
 from distprobe.workload.data.token_files import (
     MANIFEST,
     is_token_folder,
@@ -44,14 +45,24 @@ def _build(job: TokensConfig, splits: dict[str, Split]) -> None:
             raise taken
 
 
+def _say_files(files: CorpusFiles) -> None:
+    for name, found in files.splits.items():
+        line = f"reading {count(len(found), 'file')} for {name}: {some(list(map(str, found)))}"
+        print(line if line.isprintable() else ascii(line)[1:-1])
+    for line in files.left_out_lines():
+        print(line)
+
+
 def run_tokens(job: TokensConfig) -> bool:
     """Build the tokens, unless `data.path` is a token folder, and say whether all audits pass."""
     sources: dict[str, Split] = {}
-    folder: Path = job.output
+    folder, files = job.output, CorpusFiles()
     if job.data.path and is_token_folder(job.data.path):
         folder = job.data.path
     else:
-        sources = corpus_splits(job.data)
+        files = find_corpus_files(job.data)
+        _say_files(files)
+        sources = corpus_splits(job.data, files)
         _build(job, sources)
     manifest, tokenizer = read_manifest(folder), manifest_tokenizer(folder)
     window = job.data.window or _DEFAULT_WINDOW
@@ -73,9 +84,26 @@ def run_tokens(job: TokensConfig) -> bool:
             print(f"  {way:18}{time:10.1f}{'  (the trainer uses this)' * (way == 'gather')}")
 
     failed = sum(not audit["ok"] for audit in audits)
-    print(f"\n{len(audits) - failed} of {len(audits)} audits passed")
+    summary = [f"{len(audits) - failed} of {len(audits)} audits passed"]
+    if files.left_out:
+        summary.append(
+            f"{len(files.left_out):,} of the files and folders left out, as listed above"
+        )
+    cut = [name for name, entry in manifest.splits.items() if entry.tokens == job.data.max_tokens]
+    if cut and sources:
+        summary.append(f"{some(cut)} stopped at data.max_tokens={job.data.max_tokens}")
+    print(f"\n{'; '.join(summary)}")
     if sources:
-        report = {"ok": not failed, "audits": audits, "microseconds_per_batch": timings}
+        report = {
+            "ok": not failed,
+            "audits": audits,
+            "microseconds_per_batch": timings,
+            "files": {
+                name: [str(path) for file in found for path in file.paths]
+                for name, found in files.splits.items()
+            },
+            "left_out": {str(path): reason for path, reason in files.left_out.items()},
+        }
         write_json(folder / "audit.json", {"format_version": FORMAT_VERSION, **report})
         print(f"wrote {folder}; train on it with data.path={folder}")
     return not failed

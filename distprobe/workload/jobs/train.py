@@ -23,7 +23,12 @@ from distprobe.workload.model.checkpoints import (
     restore_optimizer,
     save_checkpoint,
 )
-from distprobe.workload.model.loading import ResolvedModel, load_model, resolve_model
+from distprobe.workload.model.loading import (
+    ResolvedModel,
+    is_declared_causal,
+    load_model,
+    resolve_model,
+)
 from distprobe.workload.model.parallel import parallelize, plan_mesh
 from distprobe.workload.world import World, world_size
 
@@ -89,6 +94,11 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
     )
     tokens = map_tokens(source, "train")[: job.data.max_tokens]
     model, notes = load_model(resolved, tokenizer, config.seed)
+    if not is_declared_causal(model):
+        raise ConfigError(
+            f"the model is a {type(model).__name__}, not a causal language model, so it would see "
+            "its own targets; train it with your own script, given after --"
+        )
     window = choose_window(job.data.window or (resumed.cursor.window if resumed else None), model)
     count_windows(len(tokens), window)
     cursor = _first_cursor(job, resolved, source, window)

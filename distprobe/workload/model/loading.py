@@ -27,6 +27,7 @@ from distprobe.workload.model.gpt import GPT
 
 _CONTEXT_NAMES = ("context", "max_position_embeddings", "n_positions", "block_size", "max_seq_len")
 _LISTED = 20
+_CAUSAL_MARK = "_distprobe_causal"
 
 
 @dataclass(frozen=True)
@@ -152,17 +153,42 @@ def _load_weights(model: nn.Module, resolved: ResolvedModel) -> list[str]:
     return notes
 
 
+def is_declared_causal(model: nn.Module) -> bool:
+    """False for a Hugging Face model that was loaded as another class than a causal one."""
+    return getattr(model, _CAUSAL_MARK, True)
+
+
+def _hf_class(transformers: Any, config: Any, path: str) -> tuple[Any, bool]:
+    """The class to load a Hugging Face model as, and whether it is a causal language model."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    masked = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(config), None)
+    names = config.architectures or []
+    # BERT and BART have causal classes too, which take the weights and give a meaningless loss.
+    is_encoder = masked or getattr(config, "is_encoder_decoder", False)
+    if causal and (
+        not is_encoder or getattr(config, "is_decoder", False) or causal.__name__ in names
+    ):
+        return causal, True
+    saved_as = [getattr(transformers, name, None) for name in names]
+    found = next(
+        (cls for cls in saved_as if getattr(cls, "config_class", None) is type(config)),
+        masked or transformers.MODEL_MAPPING.get(type(config), None),
+    )
+    if getattr(found, "main_input_name", None) != "input_ids":
+        raise ConfigError(f"{path} is a {config.model_type}, which does not take tokens as input")
+    return found, False
+
+
 def _hf_model(
     path: str, resolved: ResolvedModel, dtype: torch.dtype
 ) -> tuple[nn.Module, list[str]]:
     with transformers_loading("model", path) as transformers:
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ConfigError(f"{path} is a {config.model_type}, not a causal language model")
+        model_class, causal = _hf_class(transformers, config, path)
         version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
         options = {"dtype" if version >= (4, 56) else "torch_dtype": dtype}
         # transformers knows each model's tied weights, old key names and stale buffers.
-        model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        model, report = model_class.from_pretrained(
             None if resolved.checkpoint else path,
             config=config,
             state_dict=_read_weights(resolved) if resolved.checkpoint else None,
@@ -170,6 +196,7 @@ def _hf_model(
             ignore_mismatched_sizes=True,
             **options,
         )
+    setattr(model, _CAUSAL_MARK, causal)
     misshapen = [k if isinstance(k, str) else _misshapen(*k) for k in report["mismatched_keys"]]
     return model, _check_keys(
         resolved, report["missing_keys"], report["unexpected_keys"], misshapen
