@@ -1,4 +1,4 @@
-"""What can be wrong with a checkpoint."""
+"""The problems that `verify` reports, and the exceptions that readers raise for them."""
 
 import zipfile
 import zlib

@@ -1,4 +1,4 @@
-"""What the built-in jobs can be told. The defaults are in conf/."""
+"""The settings of the built-in jobs. The defaults are in conf/."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

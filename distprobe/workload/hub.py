@@ -1,4 +1,4 @@
-"""transformers, which is an extra, and the folders that its hub ids stand for."""
+"""Imports the optional transformers package, and finds the cached folder of a hub id."""
 
 import re
 from collections.abc import Iterator

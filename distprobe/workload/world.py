@@ -1,4 +1,4 @@
-"""The job's ranks: NCCL on GPUs and gloo without, under torchrun or alone."""
+"""The job's process group and device: NCCL on GPUs and gloo on CPUs, under torchrun or alone."""
 
 import os
 import uuid

@@ -71,6 +71,15 @@ def test_an_encoder_decoder_gets_the_scales_of_both_stacks_and_is_not_trained(
     )
 
 
+def test_a_masked_model_loads_without_its_next_sentence_head(tmp_path, token_folder):
+    config = saved("BertForPreTraining", tmp_path / "model", intermediate_size=32).config
+    config.architectures = ["BertForMaskedLM"]
+    config.save_pretrained(tmp_path / "model")
+    keys = [*model_keys(tmp_path / "model", token_folder), f"data.path={token_folder}"]
+    (note,) = evaluate(tmp_path / "run", *keys, "data.window=12")["notes"]
+    assert "it is a BertForMaskedLM" in note
+
+
 def test_bert_as_a_decoder_keeps_its_loss(tmp_path, token_folder):
     model = saved("BertLMHeadModel", tmp_path / "model", intermediate_size=32, is_decoder=True)
     keys = [

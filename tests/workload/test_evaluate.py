@@ -119,6 +119,11 @@ def test_many_ranks_give_the_figures_of_one(tmp_path, alone, checkpoint, token_f
         assert result["sliding"] == pytest.approx(alone[1]["sliding"], rel=1e-5)
         blocks = pd.DataFrame(result["blocks"]), pd.DataFrame(alone[1]["blocks"])
         pd.testing.assert_frame_equal(*blocks, rtol=1e-5)
+    # The test for causality runs a forward first, and must leave FSDP's root sharded.
+    shards = pd.read_parquet(tmp_path / "fsdp/shards")
+    rows = shards.query("kind == 'grad' and step == 0 and name == 'head.weight'")
+    whole = load_file(checkpoint / "model.safetensors")["head.weight"]
+    assert (len(rows), rows.numel.sum()) == (4, whole.numel())
 
 
 def test_the_dtype_is_the_one_asked_for(tmp_path, alone, checkpoint, token_folder):

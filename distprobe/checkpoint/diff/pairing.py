@@ -1,4 +1,4 @@
-"""Decides which tensor of one checkpoint stands for which of another."""
+"""Matches the tensors of two checkpoints by name, across prefixes and tied weights."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ def _is_embedding_or_head(name: str) -> bool:
 
 
 def _ties(own: _Named, other: _Named) -> dict[str, str]:
-    """The names that only `own` has for a tensor that both have, each with the shared name.
+    """Map each name that only `own` has, and that is tied to a name both have, to that name.
 
     Some formats keep one name of a tied weight and some keep all, as views or as copies.
     """

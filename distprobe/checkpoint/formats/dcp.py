@@ -32,7 +32,7 @@ from distprobe.checkpoint.problems import (
 )
 from distprobe.format.wording import count, some
 
-# A save without collectives leaves one for each rank.
+# With `use_collectives=False`, each rank writes its own `__N.metadata`.
 METADATA = re.compile(r"(__\d+)?\.metadata")
 
 
@@ -122,7 +122,7 @@ def _read_items(
 
 
 def read_dcp(metadata: list[str], files: Mapping[str, Path]) -> ParsedFile:
-    """The tensors of one DCP folder. Only `files`, the checkpoint's own, are ever opened."""
+    """The tensors of one DCP folder. A path in the metadata is opened only if it is in `files`."""
     parsed, plan = ParsedFile(), _Metadata({}, {}, defaultdict(list), {})
     folder, named = PurePosixPath(metadata[0]).parent, set[str]()
     for name in metadata:

@@ -27,7 +27,7 @@ GGUF_MAGIC = b"GGUF"
 MAX_HEADER = 1 << 30
 # The largest tokenizers have about a million pieces and merges.
 MAX_VALUES = 5_000_000
-# Data beyond this is no file that was cut short.
+# A header that claims more data than this is corrupt, and the file is not merely truncated.
 _MAX_DATA = 1 << 44
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}

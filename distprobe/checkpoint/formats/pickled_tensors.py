@@ -173,7 +173,7 @@ class _TensorFinder:
         return self._branch(members if state else [*members, ("state", value.state)]), False
 
     def _module(self, state: dict[str, Any]) -> _Node:
-        """What `state_dict()` would give."""
+        """The tensors that `state_dict()` would return for a pickled `nn.Module`."""
         transient = {n for n in state.get("_non_persistent_buffers_set", ()) if isinstance(n, str)}
         buffers = [item for item in state["_buffers"].items() if item[0] not in transient]
         members = [*state["_parameters"].items(), *buffers, *state["_modules"].items()]

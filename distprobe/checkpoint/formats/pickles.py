@@ -23,7 +23,7 @@ ATOMS = (str, bytes, int, float, type(None))
 
 @dataclass(eq=False, repr=False, slots=True)
 class Placeholder:
-    """A class or function that the pickle names or, with `args`, what a call to it would give."""
+    """Stands for a class or function that the pickle names or, with `args`, for a call to it."""
 
     name: str
     args: tuple[Any, ...] | None = None
@@ -58,7 +58,7 @@ def _call(function: Placeholder, args: Any) -> Any:
     if function.name in _SEQUENCES and isinstance(first, list | tuple):
         return first
     if function.name in _DICTS:
-        # Python 2 passed the items as pairs. They are used up, so that they cannot be multiplied.
+        # Python 2 passed the items as pairs. The list is emptied, so that reusing it costs nothing.
         pairs = first if isinstance(first, list) else []
         items = {_key(key): value for key, value in pairs}
         pairs.clear()

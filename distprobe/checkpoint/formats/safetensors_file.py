@@ -1,4 +1,4 @@
-"""Reads a safetensors header, and tells a file that was cut short from one that is wrong."""
+"""Reads a safetensors header, and tells a truncated file from a corrupt one."""
 
 import json
 from dataclasses import replace
@@ -18,7 +18,7 @@ from distprobe.checkpoint.problems import corrupt, parsing, truncated
 
 # The safetensors library has the same limit.
 MAX_HEADER = 100_000_000
-# Data beyond this is no file that was cut short.
+# A header that claims more data than this is corrupt, and the file is not merely truncated.
 _MAX_DATA = 1 << 44
 _DTYPES = {
     "BOOL": "bool",
@@ -59,7 +59,7 @@ def _tensor(name: str, entry: Any, data: FileSection) -> StoredTensor:
 
 
 def _placed(tensor: StoredTensor, sharding: Any) -> StoredTensor:
-    """DCP's Hugging Face writer leaves each rank's pieces in files of their own."""
+    """Add the shard's offsets, which DCP's Hugging Face writer records in each rank's file."""
     offsets = as_shape(sharding[tensor.name]["saved_offsets"])
     if len(offsets) != len(tensor.shape):
         raise corrupt(f"the saved offsets of {tensor.name[:200]} do not fit its shape")

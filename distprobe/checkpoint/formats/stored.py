@@ -1,4 +1,4 @@
-"""Where a saved tensor's bytes are: what every reader returns."""
+"""The records that every reader returns: each tensor's dtype, shape and place in its file."""
 
 import math
 from collections.abc import Iterator
@@ -152,7 +152,7 @@ def row_major(shape: Shape) -> Shape:
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """How many elements of storage lie between a strided view's first and last, both included."""
+    """The number of storage elements from a strided view's first element to its last."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,4 +1,4 @@
-"""How far apart two saved tensors are: exactly from their files, or roughly from their sketches."""
+"""The distance between two saved tensors: exact from files, or estimated from sketches."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def estimate(a: TensorRecord, b: TensorRecord) -> Distance:
 def measure(
     record: TensorRecord, a: StoredTensor, b: StoredTensor, advance: Callable[[int], None]
 ) -> Distance:
-    """Read both tensors again. `record` is that of `a`."""
+    """The exact distance, from reading both tensors again. `record` gives the norm of `a`."""
     import numpy as np
     import torch
 

@@ -75,7 +75,7 @@ def thread_pool(title: str, total: int) -> Iterator[tuple[ThreadPoolExecutor, Ad
 def _hash_file(
     path: Path, checksums: Sequence[Checksum], advance: Advance
 ) -> tuple[int, str, list[Checksum]]:
-    """A file's size and SHA-256, and those of its archives' own checksums that do not hold."""
+    """A file's size and SHA-256, and the zip members in it whose CRC-32 is wrong."""
     digest, buffer, failed = hashlib.sha256(), np.empty(_READ, np.uint8).data, []
     with path.open("rb") as file:
 

@@ -1,4 +1,4 @@
-"""Sets of shards: which files make one, and whether they hold what their index says."""
+"""Checks sharded checkpoints against their index file and the numbers in their names."""
 
 import re
 from collections import defaultdict
@@ -43,7 +43,7 @@ def by_shard(index: str, shards: Mapping[str, str]) -> dict[str, set[str]]:
 def index_problems(
     index: str, listed: dict[str, set[str]], files: Mapping[str, Path], held: dict[str, set[str]]
 ) -> Iterator[Problem]:
-    """`held` has the tensors of each file that could be read."""
+    """Where an index and its shards disagree. `held` has the tensor names of each file read."""
     everywhere = set().union(*listed.values())
     for shard, names in sorted(listed.items()):
         if shard not in files:
@@ -60,7 +60,7 @@ def index_problems(
 
 
 def numbering_problems(files: Mapping[str, Path], indexed: set[str]) -> Iterator[Problem]:
-    """What is missing from a folder's numbered shards that no index lists."""
+    """The missing shards and index of `-00001-of-00003` files that no index lists."""
     sets = defaultdict(list)
     for file in files:
         # DCP's Hugging Face writer numbers by rank, and a rank may have nothing for a file.

@@ -13,7 +13,7 @@ from distprobe.format.errors import InputError
 
 MAX_FILES = 1_000_000
 MAX_FOLDER_DEPTH = 64
-# A clone's or a download's own bookkeeping.
+# Git and the Hugging Face client keep their own files in these.
 SKIPPED_FOLDERS = (".git", ".cache")
 
 
@@ -67,7 +67,7 @@ def require(path: Path) -> None:
 
 
 def list_files(path: Path) -> Listing:
-    """The files at `path`. An index stands for its shards too, and `.metadata` for its folder."""
+    """The files at `path`. An index file brings its shards, and DCP's `.metadata` its folder."""
     require(path)
     if METADATA.fullmatch(path.name):
         path = path.parent

@@ -27,7 +27,7 @@ def _one_model(path: Path, parts: dict[str, dict[str, StoredTensor]]) -> dict[st
     weights: dict[str, StoredTensor] = {}
     for part in chosen:
         if shared := weights.keys() & parts[part].keys():
-            # Beside tensors that were joined from each rank's piece, the ranks' others are copies.
+            # With a file for each rank, a tensor that is not sharded is in all of them.
             if any("*" in name for name in chosen):
                 continue
             raise InputError(

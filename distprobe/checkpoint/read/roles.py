@@ -13,7 +13,7 @@ STATE_DICT_KEYS = (
     *("state_dict", "model", "model_state_dict", "model_state", "module", "net", "network"),
     *("model_weights", "weights", "params"),
 )
-# What a wrapper, a task head or a trainer puts before a model's own names.
+# Prefixes that a wrapper, a task head or a trainer adds to a model's own names.
 _GENERIC_PREFIXES = frozenset(
     {*STATE_DICT_KEYS, "app", "base_model", "transformer", "_forward_module", ""}
 )
@@ -58,7 +58,7 @@ def mark_packed(tensors: Sequence[StoredTensor]) -> list[StoredTensor]:
 
 
 def is_state_file(file: str) -> bool:
-    """Whether a file's name, or a folder's, says that it holds training state or an average."""
+    """Whether a file's name, or a folder's, says that it holds training state or EMA weights."""
     return bool(_STATE.search(file))
 
 
@@ -81,16 +81,16 @@ def is_standard_file(part: str) -> bool:
 
 
 def is_token_table(name: str) -> bool:
-    """Whether `name` is what models call their token embedding."""
+    """Whether `name` is a usual name for the token embedding, such as `wte.weight`."""
     module = name.removesuffix(".weight").rpartition(".")[2].lower()
     return bool(_TOKEN_TABLE.search(module)) and not _OTHER_TABLE.search(module)
 
 
 def prefixes(name: str) -> list[str]:
-    """The beginnings of `name` that could come from outside the model, '' first."""
+    """The prefixes of `name` that a wrapper could have added, shortest first, from ''."""
     found, parts = [""], name.split(".")[:-1]
     for depth, part in enumerate(parts[:6]):
-        # A number is a layer's, unless it leads: pipeline chunks may be keyed by number.
+        # A number is a layer's index, except as the first part, where it may be a pipeline stage.
         if depth and part.isdigit():
             break
         found.append(f"{found[-1]}{part}.")
@@ -116,7 +116,7 @@ def _weights(
     holder = next((key for key in STATE_DICT_KEYS if key in nested), None)
     if holder is None and len(models or nested) == 1:
         (holder,) = models or nested
-    # Beside a state dict's own entries, a container is one of them: a quantised weight, say.
+    # If this level is itself a state dict, a dict inside it is a weight, such as a quantised one.
     own = any("." in key or key in ("weight", "bias") for (key,) in direct.values())
     if holder is None or own or (direct and holder not in (*STATE_DICT_KEYS, *models)):
         return direct | {number: paths[number] for below in nested.values() for number in below}
@@ -127,7 +127,7 @@ def _weights(
 def weight_keys(tensors: Sequence[StoredTensor]) -> list[str | None]:
     """For each tensor its name in the model, or None if it is no weight or buffer.
 
-    If nothing else is there, an average or a file named like training state counts as weights.
+    If nothing else is there, EMA weights or a file named like training state count as weights.
     NumPy arrays count only where torch's tensors hold no model, since beside one they are
     usually metrics or random state.
     """
@@ -152,7 +152,7 @@ def _weight_keys(tensors: Sequence[StoredTensor], *, with_arrays: bool) -> list[
     keys: list[str | None] = [None] * len(tensors)
     for part in chosen:
         names = {n: unwrapped(".".join(map(unwrapped, path))) for n, path in found[part].items()}
-        # `module.w` beside `w` is no wrapper's doing.
+        # If `module.w` and `w` both exist, `module` is a real submodule, so the names are kept.
         distinct = len(set(names.values())) == len(names)
         for number, name in names.items():
             keys[number] = name if distinct else tensors[number].name

@@ -1,4 +1,4 @@
-"""Is a checkpoint sound, and is it what its manifest describes?"""
+"""Runs every check on a checkpoint, and compares it with its manifest if one is given."""
 
 import os
 from collections import defaultdict
@@ -103,7 +103,7 @@ def _changes(
     old, new = ({(t.file, t.name): t for t in record.tensors} for record in (expected, found))
     in_file = defaultdict(list)
     for key in sorted(old.keys() | new.keys()):
-        # A tensor that cannot be read for a fault that is already named is not gone.
+        # A tensor in a damaged file is not also reported as gone.
         if (key in new or not faulty) and (change := _change(old.get(key), new.get(key))):
             for file in changed & {key[0], *sources.get(key, ())}:
                 in_file[file].append((key[1], change))
@@ -140,7 +140,7 @@ def verify(path: Path, label: str, manifest: Path | None = None) -> Verdict:
         *soundness.wrapped_names(contents, record),
     ]
     if expected:
-        # An index stands for its shards, so a missing one is already a problem.
+        # A shard that its index already showed to be missing is reported only once.
         expected = expected if contents.path.is_dir() else _single_file_record(expected, contents)
         named = {problem.path for problem in problems if problem.problem == "missing_file"}
         problems += [p for p in _changes(contents, record, expected) if p.path not in named]

@@ -76,7 +76,7 @@ def _embedding(tensors: Sequence[TensorRecord]) -> tuple[TensorRecord, int] | No
 def vocabulary_problems(
     files: Mapping[str, Path], tensors: Sequence[TensorRecord]
 ) -> list[Problem]:
-    """`files` are those that have shown no fault so far."""
+    """Compare each folder's tokenizer with its embedding. `files` must leave out damaged ones."""
     problems: list[Problem] = []
     largest: dict[PurePosixPath, tuple[int, str]] = {}
     for name, path in files.items():

@@ -1,4 +1,4 @@
-"""Which windows of a token file are read, in which order, and as which tensors."""
+"""The data loader: chooses windows of a token file, and builds inputs and targets from them."""
 
 from dataclasses import dataclass
 from functools import lru_cache

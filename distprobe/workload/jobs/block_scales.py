@@ -23,7 +23,7 @@ class ActivationScale:
     abs_max: float | None
 
 
-def pooled(scales: Iterable[ActivationScale]) -> ActivationScale:
+def merge_scales(scales: Iterable[ActivationScale]) -> ActivationScale:
     scales = list(scales)
     numel, finite = sum(s.numel for s in scales), sum(s.finite for s in scales)
     if not finite:
@@ -41,7 +41,7 @@ def _first_tensor(output: Any) -> Tensor | None:
 
 
 @contextmanager
-def watching_blocks(model: nn.Module) -> Iterator[dict[str, ActivationScale]]:
+def recording_block_scales(model: nn.Module) -> Iterator[dict[str, ActivationScale]]:
     """Yield each block's scale on this rank, kept up to date whatever the probes select."""
     scales: dict[str, ActivationScale] = {}
 
@@ -50,7 +50,7 @@ def watching_blocks(model: nn.Module) -> Iterator[dict[str, ActivationScale]]:
             stats: Any = distprobe.tensor_stats(tensor, histogram=False, sketch=0)
             finite = stats.numel - stats.n_nan - stats.n_inf
             scale = ActivationScale(stats.numel, finite, stats.rms, stats.abs_max)
-            scales[name] = pooled([scales[name], scale]) if name in scales else scale
+            scales[name] = merge_scales([scales[name], scale]) if name in scales else scale
 
     inner = model.module if isinstance(model, DistributedDataParallel) else model
     with ExitStack() as hooks:

@@ -18,7 +18,7 @@ from distprobe.workload.data.batches import gather, sliding_windows, spaced_star
 from distprobe.workload.data.corpus import Split, corpus_splits
 from distprobe.workload.data.corpus_files import CorpusFiles
 from distprobe.workload.data.token_files import is_token_folder, map_tokens, read_manifest
-from distprobe.workload.jobs.block_scales import pooled, watching_blocks
+from distprobe.workload.jobs.block_scales import merge_scales, recording_block_scales
 from distprobe.workload.jobs.prepare import Attach, choose_window, prepare_tokens, token_losses
 from distprobe.workload.model.causality import why_not_causal
 from distprobe.workload.model.loading import ResolvedModel, load_model, resolve_model
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Scorer:
+class _Evaluator:
     model: nn.Module
     tokens: np.ndarray
     window: int
     batch_size: int
-    grid: MeshShape
+    mesh_shape: MeshShape
     world: World
 
     def losses(self, starts: np.ndarray) -> torch.Tensor:
@@ -57,7 +57,7 @@ class _Scorer:
 
     def gather(self, value: Any) -> list[Any]:
         """`value` from one rank of each tensor-parallel group, whose ranks all hold the same."""
-        return self.world.gather(value)[:: self.grid.tp]
+        return self.world.gather(value)[:: self.mesh_shape.tp]
 
 
 def _eval_split(data: DataConfig, files: CorpusFiles) -> dict[str, Split]:
@@ -66,50 +66,52 @@ def _eval_split(data: DataConfig, files: CorpusFiles) -> dict[str, Split]:
     return {"val": splits.get("val") or splits.get("test") or splits["train"]}
 
 
-def _score_windows(
-    scorer: _Scorer, starts: np.ndarray, probe: "Probe", *, backward: bool, causal: bool
+def _evaluate_windows(
+    evaluator: _Evaluator, starts: np.ndarray, probe: "Probe", *, backward: bool, causal: bool
 ) -> dict[str, Any]:
-    grid, total = scorer.grid, 0.0
+    mesh_shape, total = evaluator.mesh_shape, 0.0
     # Every rank has work in every step, as FSDP needs: a short last batch joins the one before.
-    edges = [*range(0, len(starts) - grid.dp_size + 1, scorer.batch_size), len(starts)]
-    with watching_blocks(scorer.model) as scales, torch.set_grad_enabled(backward):
+    edges = [*range(0, len(starts) - mesh_shape.dp_size + 1, evaluator.batch_size), len(starts)]
+    with recording_block_scales(evaluator.model) as scales, torch.set_grad_enabled(backward):
         for low, high in pairwise(edges):
-            mine = grid.share(starts[low:high], scorer.world.rank)
+            mine = mesh_shape.local_batch(starts[low:high], evaluator.world.rank)
             if causal:
-                losses = scorer.losses(mine)
+                losses = evaluator.losses(mine)
                 total += losses.detach().double().sum().item()
-                loss = losses.sum() * (grid.dp_size / ((high - low) * scorer.window))
+                loss = losses.sum() * (mesh_shape.dp_size / ((high - low) * evaluator.window))
                 probe.log("loss", loss)
                 if backward:
                     loss.backward()
             else:
-                scorer.run_without_loss(mine)
+                evaluator.run_without_loss(mine)
             probe.step()
-            scorer.model.zero_grad()
-    by_rank = scorer.gather(scales)
+            evaluator.model.zero_grad()
+    by_rank = evaluator.gather(scales)
     names = dict.fromkeys(name for seen in by_rank for name in seen)
-    mean = sum(scorer.gather(total)) / (len(starts) * scorer.window)
+    mean = sum(evaluator.gather(total)) / (len(starts) * evaluator.window)
     return {
         "causal": causal,
         "loss": finite_or_none(mean) if causal else None,
         "blocks": [
-            {"name": name, **asdict(pooled(seen[name] for seen in by_rank if name in seen))}
+            {"name": name, **asdict(merge_scales(seen[name] for seen in by_rank if name in seen))}
             for name in names
         ],
     }
 
 
-def _score_everything(scorer: _Scorer, stride: int) -> dict[str, Any]:
-    starts, scored = sliding_windows(len(scorer.tokens), scorer.window, stride)
+def _sliding_perplexity(evaluator: _Evaluator, stride: int) -> dict[str, Any]:
+    starts, scored = sliding_windows(len(evaluator.tokens), evaluator.window, stride)
     # Windows that score nothing fill the last batch, so that all ranks make the same calls.
-    padding = (0, -len(starts) % scorer.grid.dp_size)
+    padding = (0, -len(starts) % evaluator.mesh_shape.dp_size)
     starts, scored, total = np.pad(starts, padding), np.pad(scored, padding), 0.0
-    mine = scorer.grid.share(np.arange(len(starts)), scorer.world.rank)
+    mine = evaluator.mesh_shape.local_batch(np.arange(len(starts)), evaluator.world.rank)
     with torch.no_grad():
-        for rows in np.array_split(mine, math.ceil(len(starts) / scorer.batch_size)):
-            losses = scorer.losses(starts[rows]).double().cpu().numpy()
-            total += losses[np.arange(scorer.window) >= scorer.window - scored[rows, None]].sum()
-    loss = float(sum(scorer.gather(total)) / scored.sum())
+        for rows in np.array_split(mine, math.ceil(len(starts) / evaluator.batch_size)):
+            losses = evaluator.losses(starts[rows]).double().cpu().numpy()
+            total += losses[
+                np.arange(evaluator.window) >= evaluator.window - scored[rows, None]
+            ].sum()
+    loss = float(sum(evaluator.gather(total)) / scored.sum())
     return {
         "perplexity": finite_or_none(torch.tensor(loss, dtype=torch.float64).exp().item()),
         "loss": finite_or_none(loss),
@@ -166,12 +168,14 @@ def _plan_windows(config: EvalConfig, n_tokens: int, window: int, dp_size: int) 
     return starts
 
 
-def _note_if_not_causal(scorer: _Scorer, starts: np.ndarray) -> str | None:
+def _note_if_not_causal(evaluator: _Evaluator, starts: np.ndarray) -> str | None:
     """All ranks test the same window, and give one answer."""
-    reasons = scorer.world.gather(why_not_causal(scorer.model, scorer.inputs(starts[:1])[0]))
+    reasons = evaluator.world.gather(
+        why_not_causal(evaluator.model, evaluator.inputs(starts[:1])[0])
+    )
     # After a forward with no backward, FSDP leaves the root's parameters gathered.
-    if isinstance(scorer.model, FSDPModule):
-        scorer.model.reshard()
+    if isinstance(evaluator.model, FSDPModule):
+        evaluator.model.reshard()
     if (reason := next(filter(None, reasons), None)) is None:
         return None
     return (
@@ -181,7 +185,7 @@ def _note_if_not_causal(scorer: _Scorer, starts: np.ndarray) -> str | None:
 
 
 def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -> None:
-    config, grid, resolved = job.eval, plan_mesh(job.parallel, world.size), resolve_model(job)
+    config, mesh_shape, resolved = job.eval, plan_mesh(job.parallel, world.size), resolve_model(job)
     notes = _check_model(resolved, job.data)
     source, tokenizer = prepare_tokens(
         job.data, _eval_split, resolved.tokenizer, folder.root, world
@@ -191,12 +195,14 @@ def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) ->
     tokens = map_tokens(source, split)[: job.data.max_tokens]
     model, loading = load_model(resolved, tokenizer, job.train.seed, getattr(torch, config.dtype))
     window = min(choose_window(job.data.window, model), len(tokens) - 1)
-    starts = _plan_windows(config, len(tokens), window, grid.dp_size)
+    starts = _plan_windows(config, len(tokens), window, mesh_shape.dp_size)
     if not config.backward:
         model.requires_grad_(False)
-    wrapped = parallelize(model.eval(), grid, world)
-    scorer = _Scorer(wrapped, tokens, window, max(config.batch_size, grid.dp_size), grid, world)
-    if not_causal := _note_if_not_causal(scorer, starts):
+    wrapped = parallelize(model.eval(), mesh_shape, world)
+    evaluator = _Evaluator(
+        wrapped, tokens, window, max(config.batch_size, mesh_shape.dp_size), mesh_shape, world
+    )
+    if not_causal := _note_if_not_causal(evaluator, starts):
         notes.append(not_causal)
     causal = not_causal is None
     backward = config.backward and causal
@@ -206,9 +212,9 @@ def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) ->
             world.say(line)
         world.say(
             f"evaluating {len(starts)} windows of {window} from {len(tokens):,} tokens, "
-            f"{'with' if backward else 'no'} backward pass, {config.dtype}, {grid}"
+            f"{'with' if backward else 'no'} backward pass, {config.dtype}, {mesh_shape}"
         )
-        scores = _score_windows(scorer, starts, probe, backward=backward, causal=causal)
+        scores = _evaluate_windows(evaluator, starts, probe, backward=backward, causal=causal)
     stride = config.stride or max(window // 2, 1)
     result = {
         "format_version": FORMAT_VERSION,
@@ -219,7 +225,7 @@ def run_eval(job: JobConfig, folder: RunFolder, attach: Attach, world: World) ->
         "window": window,
         "starts": starts.tolist(),
         **scores,
-        "sliding": _score_everything(scorer, stride) if config.perplexity and causal else None,
+        "sliding": _sliding_perplexity(evaluator, stride) if config.perplexity and causal else None,
         "notes": [*notes, *loading],
     }
     if world.rank == 0:

@@ -21,7 +21,7 @@ class OpCase:
 
 
 def _mask(like: Tensor) -> Tensor:
-    """A ragged mask in which every row sees something."""
+    """An irregular attention mask in which every query attends to at least one key."""
     places = torch.arange(like.shape[-2], device=like.device)
     return (places[:, None] + 2 * places) % 3 != 0
 

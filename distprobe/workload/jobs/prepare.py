@@ -1,4 +1,4 @@
-"""What training and evaluation both start from: tokens, a model, a window and a probe."""
+"""The steps that training and evaluation share: tokenizing, the window's length and the loss."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -34,7 +34,7 @@ from distprobe.workload.world import World, world_size
 
 
 def check_train(job: JobConfig) -> None:
-    """Refuse what can be refused before any rank has started."""
+    """Raise for bad settings that can be found before the process group starts."""
     dp_size = plan_mesh(job.parallel, world_size()).dp_size
     if job.train.batch_size < dp_size:
         raise ConfigError(
@@ -51,7 +51,7 @@ def _is_restart() -> bool:
 def _first_cursor(
     job: JobConfig, resolved: ResolvedModel, tokens: Path, window: int
 ) -> LoaderState:
-    """Where the data starts: where the checkpoint left off, if it is the same data."""
+    """The loader's first state: the checkpoint's if the data is the same, or else a new one."""
     if not (resolved.checkpoint and resolved.trainer_state):
         return LoaderState(job.train.seed, window)
     saved = resolved.trainer_state.progress.cursor
@@ -75,7 +75,7 @@ def _rebuild_ddp_buckets(model: nn.Module, batch: tuple[Tensor, Tensor], world: 
 
 
 def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -> None:
-    config, grid = job.train, plan_mesh(job.parallel, world.size)
+    config, mesh_shape = job.train, plan_mesh(job.parallel, world.size)
     own_checkpoint = world.on_first_rank(
         lambda: _is_restart() and latest_checkpoint(folder.checkpoints)
     )
@@ -103,7 +103,7 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
     count_windows(len(tokens), window)
     cursor = _first_cursor(job, resolved, source, window)
     n_parameters = sum(parameter.numel() for parameter in model.parameters())
-    wrapped = parallelize(model.train(), grid, world)
+    wrapped = parallelize(model.train(), mesh_shape, world)
     # One fused call cannot take both DTensors and the parameters that tp leaves whole.
     optimizer = torch.optim.AdamW(model.parameters(), config.lr, betas=(0.9, 0.95), foreach=False)
     if resolved.checkpoint and resumed:
@@ -117,17 +117,17 @@ def run_train(job: JobConfig, folder: RunFolder, attach: Attach, world: World) -
             world.say(line)
         world.say(
             f"training {n_parameters:,} parameters on {len(tokens):,} tokens, "
-            f"{config.batch_size} x {window} a step, {grid}, {world.device.type}"
+            f"{config.batch_size} x {window} a step, {mesh_shape}, {world.device.type}"
         )
         report_every = min(max(config.max_steps // 10, 1), 100)
         started = time.monotonic()
         for step in range(first_step, config.max_steps):
             # Dropout, in a model that has it, then needs no saved state either.
-            torch.manual_seed(hash((cursor.seed, step, world.rank // grid.tp)) % 2**32)
+            torch.manual_seed(hash((cursor.seed, step, world.rank // mesh_shape.tp)) % 2**32)
             starts, cursor = next_starts(cursor, len(tokens), config.batch_size)
-            batch = gather(tokens, grid.share(starts, world.rank), window)
+            batch = gather(tokens, mesh_shape.local_batch(starts, world.rank), window)
             # Gradients are averaged over ranks, so a rank with more rows must weigh more.
-            weight = grid.dp_size / (config.batch_size * window)
+            weight = mesh_shape.dp_size / (config.batch_size * window)
             loss = token_losses(wrapped, batch, world.device).sum() * weight
             probe.log("loss", loss)
             loss.backward()

@@ -1,5 +1,6 @@
 """Finds a job's model, weights and tokenizer, and checks that they belong together."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ from distprobe.workload.model.gpt import GPT
 
 _CONTEXT_NAMES = ("context", "max_position_embeddings", "n_positions", "block_size", "max_seq_len")
 _LISTED = 20
+# BERT's checkpoints keep the next-sentence head, which a masked language model does not have.
+_PRETRAINING_HEAD = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
 _CAUSAL_MARK = "_distprobe_causal"
 
 
@@ -107,7 +110,7 @@ def _check_keys(
     unexpected: Iterable[str],
     misshapen: Iterable[str],
 ) -> list[str]:
-    """Refuse weights that do not fit the model, or return a note on those that the user allows."""
+    """Raise if the keys do not fit the model. With `allow_key_mismatch`, return a note instead."""
     hub_path = resolved.model.path if isinstance(resolved.model, HfModel) else None
     path = resolved.checkpoint or hub_path
     if shapes := _listed(misshapen):
@@ -198,9 +201,10 @@ def _hf_model(
         )
     setattr(model, _CAUSAL_MARK, causal)
     misshapen = [k if isinstance(k, str) else _misshapen(*k) for k in report["mismatched_keys"]]
-    return model, _check_keys(
-        resolved, report["missing_keys"], report["unexpected_keys"], misshapen
-    )
+    unexpected = report["unexpected_keys"]
+    if not causal:
+        unexpected = [key for key in unexpected if not _PRETRAINING_HEAD.search(key)]
+    return model, _check_keys(resolved, report["missing_keys"], unexpected, misshapen)
 
 
 def _embedding_rows(model: nn.Module) -> int | None:
@@ -241,14 +245,14 @@ def load_model(
 
 
 def context_length(model: nn.Module) -> int | None:
-    """The most tokens that the model takes at once, if it says."""
+    """The model's maximum sequence length, if its config or an attribute gives one."""
     holders = (getattr(model, "sizes", None), getattr(model, "config", None), model)
     values = (getattr(holder, name, None) for holder in holders for name in _CONTEXT_NAMES)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
 def logits_of(output: Any) -> Tensor:
-    """The logits in whatever a model returned."""
+    """The logits in a model's output, which may be a tensor, a tuple, a dict or a `ModelOutput`."""
     logits = output.get("logits") if isinstance(output, Mapping) else output
     logits = getattr(logits, "logits", logits)
     logits = logits[0] if isinstance(logits, tuple | list) and logits else logits

@@ -1,4 +1,4 @@
-"""The five layouts, at any world size."""
+"""Applies DDP, FSDP2, HSDP or tensor parallelism to a model, at any world size."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class MeshShape:
     def dp_size(self) -> int:
         return self.replicas * self.shards
 
-    def share(self, rows: np.ndarray, rank: int) -> np.ndarray:
+    def local_batch(self, rows: np.ndarray, rank: int) -> np.ndarray:
         """A rank's part of a global batch. The parts differ in size by one at most."""
         return np.array_split(rows, self.dp_size)[rank // self.tp]
 
@@ -95,18 +95,18 @@ def _shard(model: nn.Module, mesh: DeviceMesh) -> None:
         raise ConfigError(f"{error}; change the number of ranks, model.dim or parallel") from None
 
 
-def parallelize(model: nn.Module, grid: MeshShape, world: World) -> nn.Module:
-    """Lay `model` out over the ranks, in place, and return the module to call."""
+def parallelize(model: nn.Module, mesh_shape: MeshShape, world: World) -> nn.Module:
+    """Shard or replicate `model` in place, and return the module to call."""
     model.to(world.device)
-    if grid.layout == "ddp":
+    if mesh_shape.layout == "ddp":
         trains = any(parameter.requires_grad for parameter in model.parameters())
         return DistributedDataParallel(model) if trains and world.size > 1 else model
     sizes = {
-        "fsdp": {"shard": grid.shards},
-        "hsdp": {"replicate": grid.replicas, "shard": grid.shards},
-        "tp": {"tp": grid.tp},
-        "fsdp_tp": {"shard": grid.shards, "tp": grid.tp},
-    }[grid.layout]
+        "fsdp": {"shard": mesh_shape.shards},
+        "hsdp": {"replicate": mesh_shape.replicas, "shard": mesh_shape.shards},
+        "tp": {"tp": mesh_shape.tp},
+        "fsdp_tp": {"shard": mesh_shape.shards, "tp": mesh_shape.tp},
+    }[mesh_shape.layout]
     mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     if "tp" in sizes:
         _split_tensors(model, mesh["tp"], world)
