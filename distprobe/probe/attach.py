@@ -15,11 +15,12 @@ from typing_extensions import Unpack
 
 from distprobe.format.attach_config import AttachKeys
 from distprobe.format.errors import ConfigError
+from distprobe.format.msprobe import check_dump_path
 from distprobe.probe.collectors.scopes import check_scope
 from distprobe.probe.discovery.successors import Successors
 from distprobe.probe.discovery.watch import Discovery
 from distprobe.probe.journal import Journal
-from distprobe.probe.launch import current_launch
+from distprobe.probe.launch import current_launch, restart_count
 from distprobe.probe.link import TrainerLink
 from distprobe.probe.model.inspection import Model, inspect_model
 from distprobe.probe.model.matching import list_names, require_matches
@@ -61,7 +62,7 @@ class Probe:
         atexit.register(self._close_at_exit)
         try:
             for optimizer in optimizers:
-                self._session().catalog.optimizers.add(optimizer)
+                self._session().catalog.add_optimizer(optimizer)
             if models is not None:
                 self._session().catalog.add_models(models)
         except BaseException:
@@ -222,6 +223,9 @@ def attach(
     `first_rank`. A wrong one raises `ConfigError`, before anything is hooked or written.
     """
     settings = parse_settings(probes=probes, **keys)
+    # A job that restarts with no run_dir goes back to a run that has no name yet.
+    if settings.msprobe and not (restart_count() or settings.keys.list_names):
+        check_dump_path(settings.msprobe.dump_path, settings.run_dir)
     models, optimizers = _named_models(model), _optimizer_list(optimizer)
     if models is not None:
         launch = current_launch()

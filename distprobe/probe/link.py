@@ -148,7 +148,7 @@ class TrainerLink:
             yield
             return
         session = found[0]
-        session.catalog.optimizers.add(optimizer)
+        session.catalog.add_optimizer(optimizer)
         session.before_update(optimizer, still_scaled)
         self._in_trainers_update = True
         try:

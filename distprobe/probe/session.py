@@ -222,11 +222,8 @@ class Session:
         if not clock.running and catalog.models and self.losses.wanted:
             # No hook sees the forward pass of a compiled or scripted model.
             number = clock.next_number if clock.phase is Phase.ENDED else clock.step.number
-            if catalog.kinds_at(number):
-                reached = self.losses.reached(loss, inputs)
-                weights = (w for model in catalog.models.values() for w in model.parameters)
-                if any(id(weight.held()) in reached for weight in weights):
-                    self.begin()
+            if catalog.kinds_at(number) and self.losses.reaches_a_model(loss, inputs):
+                self.begin()
         if clock.running:
             self.losses.from_backward(loss, inputs, unscaled)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distprobe.format.attach_config import AttachConfig, parse_config
-from distprobe.format.msprobe import DEFAULT_BOUNDS, MsprobeConfig, check_dump_path, read_config
+from distprobe.format.msprobe import DEFAULT_BOUNDS, MsprobeConfig, read_config
 from distprobe.format.names import unwrapped
 from distprobe.format.patterns import parse_patterns
 from distprobe.format.ranges import parse_ranges
 from distprobe.format.selection import DEFAULT_PROBES, Selection, check_ranks, parse_selections
-from distprobe.probe.launch import current_launch, restart_count
+from distprobe.probe.launch import current_launch
 from distprobe.probe.model.topology import Declared, parse_declared
 from distprobe.stats import StatsOptions
 
@@ -115,9 +115,6 @@ def parse_settings(probes: Any = None, **given: Any) -> Settings:
     bounds = keys.bounds or ()
     if any(selection.options.get("grad_level") == "L2" for selection in selections):
         bounds = tuple(map(float, msprobe.bounds if msprobe else bounds or DEFAULT_BOUNDS))
-    # A job that restarts with no run_dir goes back to a run that has no name yet.
-    if msprobe and not (restart_count() or keys.list_names):
-        check_dump_path(msprobe.dump_path, keys.run_dir)
     declared = parse_declared(
         keys.dp_group, keys.tp_group, keys.shard_dims, keys.first_rank, launch
     )

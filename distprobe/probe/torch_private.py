@@ -66,21 +66,15 @@ def is_tracing() -> bool:
     return bool(fx or torch.compiler.is_exporting() or torch.jit.is_tracing())
 
 
-# Hooks on parameters. `swap_tensors` exchanges the C++ tensor, which calls the hooks, and leaves
-# their table with the Python object, where hooks that are registered later never run.
-
-
-def data_id(tensor: Tensor) -> int:
-    return int(tensor._cdata)
+# Hooks on parameters
 
 
 def holds_hook(tensor: Tensor, handle: RemovableHandle) -> bool:
     return handle.id in (tensor._backward_hooks or ())
 
 
-def connect_gradient_hooks(tensor: Tensor) -> None:
-    if isinstance(tensor, nn.Parameter) and tensor._backward_hooks is not None:
-        tensor._backward_hooks = tensor._backward_hooks
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return tensor._backward_hooks is not None
 
 
 def drop_empty_hooks(tensor: Any) -> None:

@@ -33,6 +33,16 @@ def width(options: StatsOptions, wide: bool) -> int:
     return bins_start(options) + options.histogram * (WIDE_BINS if wide else NARROW_BINS)
 
 
+def narrowed(wide: np.ndarray, options: StatsOptions) -> np.ndarray:
+    """A wide accumulator in the narrow layout, a sixth of its size, if its histogram fits there."""
+    start = bins_start(options)
+    low = start + NARROW_LOWEST - WIDE_LOWEST
+    bins = wide[low : low + NARROW_BINS]
+    if not options.histogram or bins.sum() != wide[NUMEL] - wide[NAN] - wide[INF] - wide[ZERO]:
+        return wide
+    return np.concatenate((wide[:start], bins))
+
+
 def edges(options: StatsOptions, itemsize: int) -> np.ndarray:
     """The bounds, rounded to float32 unless the elements are wider than that."""
     exact = np.array(options.bounds, np.float64)

@@ -46,7 +46,9 @@ class Readings:
         return all(copy.ready() for copy in self._copies)
 
     def any_non_finite(self) -> bool:
-        accumulators = (e.read() if isinstance(e, PendingAccumulator) else e for e in self._entries)
+        accumulators = [e.read() if isinstance(e, PendingAccumulator) else e for e in self._entries]
+        # Kept, so that `columns` does not read them from the device's copy again.
+        self._entries = list(accumulators)
         parts = (part for each in accumulators for part in ((each,) if each.ndim == 1 else each))
         return any(part[accumulator.NAN] or part[accumulator.INF] for part in parts)
 

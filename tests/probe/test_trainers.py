@@ -178,3 +178,18 @@ def test_the_lightning_callback_resumes_at_the_trainers_own_step(tmp_path):
     fit_lightning(tmp_path, [callback], saved)
     assert steps(tmp_path / "run", kind="grad") == steps(tmp_path / "run", name="loss") == [2, 3]
     assert steps(tmp_path / "run", kind="saved_param") == [3]
+
+
+def test_several_trainers_in_one_script_keep_their_steps_losses_and_checkpoints_apart(tmp_path):
+    run_dir = tmp_path / "run"
+    with attach(None, None, run_dir, "health"):
+        for fold in range(2):
+            fit_trainer(tmp_path / str(fold))
+    assert (
+        steps(run_dir, name="loss") == steps(run_dir, name="transformer.ln_f.bias") == [*range(4)]
+    )
+    assert steps(run_dir, name="GPT2LMHeadModel.loss") == [4, 5, 6, 7]
+    saved = [row for row in matches(run_dir) if row["file"].endswith(".safetensors")]
+    assert {(row["step"], row["matches_live"]) for row in saved} == {
+        (n, True) for n in (1, 3, 5, 7)
+    }

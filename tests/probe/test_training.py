@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from distprobe import DistprobeWarning
+from distprobe import DistprobeWarning, NonFiniteError
 from tests.probe.jobs import Toy, assert_describes, attach, batch, bits, shards, train
 
 GRADIENTS = ("grad", "unclipped_grad", "local_grad", "activation_grad")
@@ -378,3 +378,67 @@ def test_buffers_are_those_that_the_forward_used(tmp_path):
         used = model.running_mean.clone()
         train(model, optimizer, 1, first=1)
     assert_describes(*shards(tmp_path, step=1, name="running_mean"), used)
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_skipped_steps_finite_gradients_have_the_scale_divided_out_once(tmp_path, unscale):
+    model, twin, scaler = Toy(), Toy(), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    twin(batch(0)).sum().backward()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with attach(model, optimizer, tmp_path, "grads"):
+        scaler.scale(model(batch(0)).sum()).backward()
+        model.head.bias.grad.fill_(float("inf"))
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+    assert bits(model) == bits(twin)
+    assert_describes(*shards(tmp_path, name="head.weight"), twin.head.weight.grad)
+
+
+class Container(torch.optim.Optimizer):
+    """Hands its step on to other optimizers. With `copies`, it gives them its own rate first."""
+
+    def __init__(self, model, copies):
+        self.inner = [torch.optim.AdamW(part.parameters(), 1e-3) for part in model.children()]
+        self.copies = copies
+        super().__init__(model.parameters(), {"lr": 1e-3})
+
+    def step(self):
+        for optimizer in self.inner:
+            if self.copies:
+                optimizer.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+            optimizer.step()
+
+
+@pytest.mark.parametrize("scheduled", ["inner", "outer"])
+def test_an_optimizer_that_wraps_others_gives_the_applied_rates_and_their_state(
+    tmp_path, scheduled
+):
+    model = Toy()
+    optimizer = Container(model, copies=scheduled == "outer")
+    head = optimizer.inner[-1]
+    schedule = torch.optim.lr_scheduler.StepLR(head if scheduled == "inner" else optimizer, 1, 0.5)
+    with attach(model, optimizer, tmp_path, ["grads", "optimizer"], include="head.weight"):
+        for step in range(3):
+            train(model, optimizer, 1, first=step)
+            schedule.step()
+    assert [row["lr"] for row in shards(tmp_path, kind="grad")] == [1e-3, 5e-4, 2.5e-4]
+    (row,) = shards(tmp_path, kind="optimizer_state", slot="exp_avg", step=2)
+    assert_describes(row, head.state[model.head.weight]["exp_avg"])
+
+
+@pytest.mark.parametrize("keys", [{"steps": "0-:10"}, {"include": "head"}, {"probes": []}])
+def test_stop_on_nan_guards_what_is_not_selected(tmp_path, keys):
+    model, twin = Toy(), Toy()
+    train(twin, torch.optim.SGD(twin.parameters(), lr=0.1), 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with (
+        pytest.raises(NonFiniteError, match=r"step 3, rank 0: the gradient of stem\.bias"),
+        attach(model, optimizer, tmp_path, **{"probes": "grads", **keys}, stop_on_nan=True),
+    ):
+        train(model, optimizer, 3)
+        model.stem.bias.register_hook(lambda gradient: gradient * float("nan"))
+        train(model, optimizer, 1, first=3)
+    assert bits(model) == bits(twin)
+    (row,) = shards(tmp_path, kind="grad", step=3, name="stem.bias")
+    assert row["n_nan"] == 6

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -15,6 +16,7 @@ from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import Held
 from distprobe.probe.output.rows import Item
+from distprobe.probe.patching import patch
 from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.update import Update
 
@@ -56,6 +58,8 @@ class Gradients(Collector):
         self._on_gradient = guarded(self._gradient)
         self._on_output_gradient = guarded(lambda _: self._queue_unclipped())
         self._on_backward_end = guarded(self._backward_ended)
+        self._untap, self._retap = guarded(self._before_swap), guarded(self._tap)
+        self._unpatch = patch(torch.utils, "swap_tensors", self._swap)
 
     def plan(self) -> None:
         context = self.context
@@ -125,6 +129,28 @@ class Gradients(Collector):
         if hook is not None and weight.fsdp is None:
             hook.remove(tensor)
         self._taps[weight] = ParameterHook(tensor, partial(self._on_gradient, weight))
+
+    def _swap(self, original: Callable[..., None], t1: Tensor, t2: Tensor) -> None:
+        """Casts and loads swap tensors. After that torch runs no hook of a parameter that had one,
+        not even one that the job registers later, so ours comes off for the swap."""
+        weights = self._untap(t1, t2) or ()
+        try:
+            original(t1, t2)
+        finally:
+            for weight in weights:
+                self._retap(weight)
+
+    def _before_swap(self, *tensors: Tensor) -> list[Weight]:
+        found = [(w, t) for w, hook in self._taps.items() for t in tensors if hook.is_on(t)]
+        for weight, tensor in found:
+            self._taps.pop(weight).remove(tensor)
+            if torch_private.has_gradient_hooks(tensor) and weight in self._local:
+                self.context.errors.warn(
+                    "swap",
+                    f"{weight.name} was swapped while it had a hook of the job's own. torch runs "
+                    "no hook on it from now on, so it has no more local_grad rows",
+                )
+        return [weight for weight, _ in found]
 
     def _unit_ran(self, key: str, position: int, call: Call, found: Any) -> None:
         if self._armed:
@@ -217,5 +243,6 @@ class Gradients(Collector):
         return items
 
     def close(self) -> None:
+        self._unpatch()
         self._disarm()
         self._module_hooks.renew({})

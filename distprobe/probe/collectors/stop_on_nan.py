@@ -34,9 +34,10 @@ class StopOnNan(Collector):
         counts = columns["n_nan"].to_numpy() + columns["n_inf"].to_numpy()
         if not counts.any():
             return
-        if "grad" not in context.clock.kinds:
-            # The run must show why it ended, although this step or rank was not selected.
-            context.rows.record("grad", [update.item(*each) for each in reversed(gradients)], ())
+        # The run must show why it ended, even if this step, rank or parameter is not selected.
+        recorded = set(context.weights("grad"))
+        unseen = [each for each in reversed(gradients) if each[0] not in recorded]
+        context.rows.record("grad", [update.item(*each) for each in unseen], keep=())
         if context.settings.flight.steps:
             for model in context.catalog.models.values():
                 values = [(weight, weight.value()) for weight in model.parameters]

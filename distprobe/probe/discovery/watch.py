@@ -127,7 +127,7 @@ class Discovery:
     def _take_on(self, session: Session, called: nn.Module | None) -> None:
         around = self._registry.look()
         for optimizer in self._optimizers:
-            session.catalog.optimizers.add(innermost(optimizer))
+            session.catalog.add_optimizer(innermost(optimizer))
         roots = around.roots()
         held = {key for optimizer in self._optimizers for key in held_by(optimizer)}
         trained = _distinct(

@@ -42,18 +42,14 @@ class ParameterHook:
     """
 
     def __init__(self, parameter: Tensor, hook: Callable[[Any], None]) -> None:
-        torch_private.connect_gradient_hooks(parameter)
         self._handle = parameter.register_hook(hook)
-        self._data = torch_private.data_id(parameter)
 
     def is_on(self, parameter: Tensor) -> bool:
-        """False once the job has replaced the parameter, or swapped another tensor into it."""
-        same_object = torch_private.holds_hook(parameter, self._handle)
-        return same_object and self._data == torch_private.data_id(parameter)
+        return torch_private.holds_hook(parameter, self._handle)
 
     def remove(self, parameter: Tensor | None) -> None:
         """`parameter` is what stands in the hooked one's place now, if anything."""
-        ours = parameter is not None and torch_private.holds_hook(parameter, self._handle)
+        ours = parameter is not None and self.is_on(parameter)
         self._handle.remove()
         if ours:
             torch_private.drop_empty_hooks(parameter)

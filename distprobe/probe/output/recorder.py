@@ -15,11 +15,13 @@ from distprobe.format.attempts import RankRecord
 from distprobe.probe import torch_private
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.output.copies import Budget, Copy
-from distprobe.probe.output.rows import Batch, Item, Rows, Step
+from distprobe.probe.output.rows import CELLS, Batch, Item, Rows, Step
 from distprobe.stats import Meter, Piece, StatsOptions
 
 # A step that never ends must not hold its rows without limit.
 MAX_OPEN_ROWS = 100_000
+# A step's rows are offered to the writer when it ends, or once it has this many.
+MAX_UNSEALED_ROWS = 10_000
 Keep = tuple[str, ...]
 
 
@@ -80,10 +82,15 @@ class Recorder:
         if self.forked or not items:
             return
         with self._lock:
-            if self._n_rows >= MAX_OPEN_ROWS:
-                self.drop(len(items), "they come faster than they can be written")
-            else:
+            if self._has_room(len(items)):
                 self._enter(step, kind, self._measure(self._meter, kind, items, keep))
+                if len(self._rows) >= MAX_UNSEALED_ROWS:
+                    self.seal()
+
+    def _has_room(self, count: int) -> bool:
+        if self._n_rows >= MAX_OPEN_ROWS:
+            self.drop(count, "they come faster than they can be written")
+        return self._n_rows < MAX_OPEN_ROWS
 
     def keep(self, step: Step, kind: str, items: Sequence[Item]) -> None:
         """Save whole tensors that get no row. This waits for the device."""
@@ -103,10 +110,11 @@ class Recorder:
 
     def release(self, step: Step, kind: str, held: Held) -> None:
         with self._lock:
-            self.seal()
-            self._meter = held.meter
-            self._enter(step, kind, held.cells)
-            self.seal()
+            if not self.forked and self._has_room(len(held.cells) // len(CELLS)):
+                self.seal()
+                self._meter = held.meter
+                self._enter(step, kind, held.cells)
+                self.seal()
 
     def seal(self) -> None:
         """Start the copy of what has been measured to the host."""
@@ -116,10 +124,10 @@ class Recorder:
                 self._rows, self._unlisted = Rows(), Rows()
 
     def take(self, seal: bool, patience: float, least: int = 0) -> list[Batch]:
-        """The batches that reach the host within `patience` seconds, so a hung device hangs no
-        more than its own. With `seal`, the rows of the step under way as well.
+        """Hand over the batches whose statistics reach the host within `patience` seconds.
 
-        Under `least` rows are left to gather, unless one is urgent.
+        So a hung device holds back only the batches from the hang on. With `seal`, the rows of the
+        running step are included. Fewer than `least` rows are kept back, unless one is urgent.
         """
         if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
             self.seal()

@@ -116,7 +116,7 @@ class Batch:
 
     @cached_property
     def urgent(self) -> bool:
-        """Whether it holds memory that should be freed, or news. Its readings must be ready."""
+        """True if it holds tensor copies or a non-finite value. Its readings must be ready."""
         return bool(self.unlisted) or self.rows.has_copies or self.readings.any_non_finite()
 
 

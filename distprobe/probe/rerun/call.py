@@ -7,6 +7,7 @@ its sources. That keeps an error in its place, and lets the children be random o
 
 import random
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,13 +20,13 @@ from torch import Tensor, nn
 from distprobe.probe import torch_private
 from distprobe.probe.hooks.modules import arguments
 from distprobe.probe.hooks.nested import tensors_in
+from distprobe.probe.hooks.tensors import argument_names
 from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.rerun.copies import SHARDED, Copier, Source, is_ordinary
 from distprobe.probe.rerun.float64 import OTHER_PATH, RANDOM, Float64, Trace, Unchecked
 from distprobe.probe.rerun.formulas import UnfusedMode
 from distprobe.probe.rerun.graph import Flow, Outlet, Tap, edge_of, outlets_of
 from distprobe.probe.rerun.tolerance import Verdict, judge
-from distprobe.probe.step.forwards import argument_names
 from distprobe.reference.registry import registered_for
 
 
@@ -173,7 +174,8 @@ class Recording:
         self._outlets: dict[Hashable, Outlet] = {}
         # The sequence numbers of the autograd nodes that its own code made.
         self._own: list[range] = []
-        self._copier = Copier(self._source)
+        # A cycle here would keep the job's module alive until the garbage collector runs.
+        self._copier = Copier(partial(Recording._source, weakref.proxy(self)))
         found = argument_names(module, arguments(args, kwargs))
         floats = [tensor.dtype for _, tensor in found if tensor.is_floating_point()]
         self.script.dtype = floats[0] if floats else None

@@ -92,6 +92,7 @@ class Tap:
         nodes: list[Any] = []
         numbers: dict[Any, int] = {}
 
+        # It must not call itself: that cycle would keep the job's graph and module alive.
         def route(node: Any, result: int) -> Source | Port | None:
             if node is None or (node, result) in sources:
                 return sources.get((node, result))
@@ -100,7 +101,7 @@ class Tap:
             # Autocast casts a weight once, and all the calls that use it share that node.
             if node.name() == "ToCopyBackward0" and (node, result) not in outlets:
                 if hasattr(leaf := node.next_functions[0][0], "variable"):
-                    return route(leaf, 0)
+                    return sources.get(id(leaf.variable))
             if not is_own(node):
                 return None
             if node not in numbers:

@@ -19,6 +19,7 @@ from distprobe.probe.model.matching import match_patterns, require_matches
 from distprobe.probe.model.optimizers import Optimizers
 from distprobe.probe.model.surroundings import ModuleRegistry, Surroundings
 from distprobe.probe.model.weights import Weight
+from distprobe.probe.model.wrappers import unwrap
 from distprobe.probe.settings import Settings
 from distprobe.probe.step.update import Storage, Update
 
@@ -112,6 +113,11 @@ class Catalog:
         for key, module in (new or {}).items():
             found[key] = module, None
             self.dropped.pop(key, None)
+        if self._discovering and len(found) > 1:
+            # A module that ran on its own may have become a part of another model since.
+            inner = {key: unwrap(module) for key, (module, _) in found.items()}
+            parts = {id(part) for m in inner.values() for part in m.modules() if part is not m}
+            found = {k: v for k, v in found.items() if id(inner[k]) not in parts or not k}
         if around is not None:
             found = {k: (around.outermost(m), around.stage_of(m)) for k, (m, _) in found.items()}
         declared, record = self._settings.declared, self._record
@@ -184,6 +190,11 @@ class Catalog:
 
     # Optimizers
 
+    def add_optimizer(self, optimizer: Any) -> None:
+        if optimizer not in self.optimizers:
+            self.optimizers.add(optimizer)
+            self._find_trained()
+
     def storage(self, optimizer: Any) -> Storage:
         make = self._storages.get(optimizer)
         return Storage(optimizer) if make is None else make()
@@ -203,8 +214,7 @@ class Catalog:
     def adopt(self, optimizer: Any) -> bool:
         """Take on an optimizer that was not given, if it trains one of the models."""
         if self._discovering or self.held(optimizer):
-            self.optimizers.add(optimizer)
-            self._find_trained()
+            self.add_optimizer(optimizer)
             return True
         return False
 

@@ -134,18 +134,25 @@ class Losses:
     ) -> None:
         if (model := self._catalog.first) is None:
             return
+        if inputs and not self.reaches_a_model(loss, inputs):
+            return
         value, scale = (loss, self._clock.loss_scale) if unscaled is None else (unscaled, None)
         added = self._add(model, value, scale, BACKWARD, summed=True)
         # Walking the graph takes time, and with one optimizer there is nothing to tell apart.
         several = len(self._catalog.active_optimizers()) + len(self._others) != 1
         if added is not None and (several or inputs or not self._first_trained):
-            added.reaches = self.reached(loss, inputs)
+            added.reaches = self._reached(loss, inputs)
 
     def backwards_are_averaged(self) -> None:
         """The trainer itself divides the gradients of this step by its number of micro-batches."""
         self._backwards_are_averaged = True
 
-    def reached(self, loss: Tensor, inputs: Sequence[Any] | None) -> frozenset[int]:
+    def reaches_a_model(self, loss: Tensor, inputs: Sequence[Any] | None) -> bool:
+        reached = self._reached(loss, inputs)
+        weights = (w for model in self._catalog.models.values() for w in model.parameters)
+        return any(id(weight.held()) in reached for weight in weights)
+
+    def _reached(self, loss: Tensor, inputs: Sequence[Any] | None) -> frozenset[int]:
         """The ids of the parameters, as optimizers hold them, that this backward pass reaches."""
         leaves = set(map(id, inputs)) if inputs else graph_leaves(loss)
         for model in self._catalog.models.values():
@@ -197,11 +204,14 @@ class Losses:
 
     def step_ended(self) -> None:
         """Name this step's losses, while the optimizers that applied them are still there."""
+        applied = [loss for loss in self._losses if loss.appliers]
+        # An optimizer that stepped with no loss of its own had its gradients from one of these.
+        unseen = set(map(id, self._clock.stepped)).difference(*(loss.appliers for loss in applied))
         names: dict[frozenset[int], str] = {}
-        for loss in self._losses:
-            if loss.appliers:
-                appliers = frozenset(loss.appliers)
-                names[appliers] = loss.name = names.get(appliers) or self._name(loss)
+        for loss in applied:
+            loss.appliers |= unseen
+            appliers = frozenset(loss.appliers)
+            names[appliers] = loss.name = names.get(appliers) or self._name(loss)
         if self._prompt:
             self.write()
 

@@ -33,6 +33,7 @@ class _Job(NamedTuple):
     reach: int
     width: int
     scratch: int
+    wide: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,9 +50,8 @@ def _job(
         return None
     plan, setup = cpu_plan.plan(shape, strides, region), cpu_plan.setup(dtype, options)
     reach, scratch = int(plan[cpu_plan.REACH]), (options.sketch + 2) * (LANES + 1)
-    return _Job(
-        kernel, plan, setup, shape.numel(), reach, accumulator.width(options, wide), scratch
-    )
+    width = accumulator.width(options, wide)
+    return _Job(kernel, plan, setup, shape.numel(), reach, width, scratch, wide)
 
 
 def start(
@@ -69,13 +69,14 @@ def start(
     job = _job(tensor.shape, tensor.stride(), tensor.dtype, region, options)
     if job is None:
         return None
-    kernel, plan, setup, numel, reach, width, scratch = job
+    kernel, plan, setup, numel, reach, width, scratch, wide = job
     pieces.check_storage(tensor, reach)
     inverse = 1.0 if scale is None else pieces.host_inverse(float(scale))
     if numel < WORTH_SHARING:
         out = np.empty(width)
         kernel(tensor.data_ptr(), plan, setup, inverse, 0, numel, out, np.empty(scratch))
-        return out
+        # Each Python float that a job logs comes this way, and waits in memory for the writer.
+        return accumulator.narrowed(out, options) if wide else out
 
     def reduce(begin: int, end: int, out: np.ndarray) -> None:
         kernel(tensor.data_ptr(), plan, setup, inverse, begin, end, out, np.empty(scratch))

@@ -6,6 +6,9 @@ WITH grads AS (
     FROM tensor_rows
     -- Some ranks' piece of an embedding may well be all zero.
     WHERE kind = $kind AND sound AND (numel IS NULL OR numel > 0 AND (complete OR n_zero < numel))
+    -- A reference or teacher model is in no optimizer, and is not meant to get a gradient.
+    QUALIFY NOT (absent AND lr IS NULL AND eps IS NULL
+        AND bool_or(lr IS NOT NULL) OVER (PARTITION BY attempt, step, first_rank))
 ), lives AS (
     SELECT name, first_rank, max(step) FILTER (NOT dead) AS last_alive,
         count(*) FILTER (NOT dead) AS n_alive
