@@ -1,6 +1,6 @@
 """Times whole training jobs with distprobe and with its peers, and follows their memory.
 
-    python scripts/bench_job.py overhead [--model gpt|small] [--device cuda]
+    python scripts/bench_job.py overhead [--model llama|gpt|small] [--device cuda]
     python scripts/bench_job.py peers [--model gpt|small] [--device cuda] [--cache DIR]
     python scripts/bench_job.py memory [--device cuda]
 
@@ -25,7 +25,7 @@ from bench_tools import TOOLS, add_cache_flag, interpreter
 # The most that distprobe may add to the GPT's step, and the most of each peer's time it may take.
 OVERHEAD_TARGETS = {"default": 0.03, "idle": 0.003}
 PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
-ROUNDS = {"gpt": 10, "small": 40}
+ROUNDS = {"llama": 20, "gpt": 10, "small": 40}
 WARM_UP = 2
 # Seconds in which distprobe's writer closes two files.
 STRETCH = 18.0
@@ -81,12 +81,13 @@ def trainers(tools: list[str], model: str, args: argparse.Namespace) -> Iterator
 
 
 class Cost(NamedTuple):
-    """What a tool adds to a step, in seconds."""
+    """What a tool adds to a step, in seconds, and to the process's peak memory, in bytes."""
 
     wall: float
     wall_error: float
     hooks: float
     background: float
+    memory: float
 
     @property
     def work(self) -> float:
@@ -123,6 +124,7 @@ def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], f
             for trainer in random.Random(number).sample(team, len(team)):
                 turns[trainer.tool].append(trainer.train(1))
         background = writers_seconds(team, turns)
+        peaks = {trainer.tool: trainer.train(0)["peak"] for trainer in team}
         for trainer in team:
             trainer.process.stdin.close()
         endings = {trainer.tool: trainer.finish() for trainer in team}
@@ -137,6 +139,7 @@ def race(tools: list[str], args: argparse.Namespace) -> tuple[dict[str, Cost], f
             statistics.stdev(added(tool, "wall")) / rounds**0.5,
             statistics.mean(added(tool, "hooks")),
             background.get(tool, 0.0),
+            peaks[tool] - peaks["none"],
         )
         for tool in tools
     }
@@ -168,15 +171,16 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def overhead(args: argparse.Namespace) -> bool:
-    costs, step, _ = race(["default", "idle", "control"], args)
+    costs, step, _ = race(["health", "default", "idle", "control"], args)
     rows, missed = [], False
     for tool, cost in costs.items():
         share = charged(cost, args.device) / step
         target = OVERHEAD_TARGETS.get(tool) if args.model == "gpt" else None
         missed |= (miss := target is not None and share > target)
         verdict = f"{target:.1%}{', missed' * miss}" if target else ""
-        rows.append([TOOLS[tool].label, *columns(cost, step), f"{share:.2%}", verdict])
-    print_table(["", "step time", "hooks", "writer", "of the step", "target"], rows)
+        added = f"{cost.memory / 1e6:+.0f} MB"
+        rows.append([TOOLS[tool].label, *columns(cost, step), f"{share:.2%}", verdict, added])
+    print_table(["", "step time", "hooks", "writer", "of the step", "target", "peak memory"], rows)
     return missed
 
 

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 from bench_tools import TOOLS, Job
@@ -66,6 +67,29 @@ class Stopwatch:
         nn.Module.register_forward_hook = timing(nn.Module.register_forward_hook)
         nn.Module.register_forward_pre_hook = timing(nn.Module.register_forward_pre_hook)
 
+    def time_backward_callbacks(self) -> None:
+        """Time what a hook asks autograd to call at the end of backward."""
+        engine = torch.autograd.Variable._execution_engine
+        torch.autograd.Variable._execution_engine = SimpleNamespace(
+            run_backward=engine.run_backward,
+            is_checkpoint_valid=engine.is_checkpoint_valid,
+            queue_callback=lambda callback: engine.queue_callback(self.timed(callback)),
+        )
+
+    def time_patches(self) -> None:
+        """Time what a tool wraps around `backward` and `zero_grad`. Call it before tools start."""
+
+        def untimed(function: Callable) -> Callable:
+            def call(*args, **kwargs):
+                with self.paused():
+                    return function(*args, **kwargs)
+
+            return call
+
+        Tensor.backward = self.timed(Tensor.backward)
+        torch.autograd.backward = untimed(torch.autograd.backward)
+        torch.optim.Optimizer.zero_grad = untimed(torch.optim.Optimizer.zero_grad)
+
     def time_collections(self) -> None:
         # What a tool keeps alive makes the job's own allocations start collections.
         def on_collection(phase: str, _: dict) -> None:
@@ -111,7 +135,22 @@ def small_tensors(device: str) -> tuple[nn.Module, Callable]:
     return model, lambda: model(torch.randn(128, 32, device=device)).square().mean()
 
 
+def llama(device: str) -> tuple[nn.Module, Callable]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
+    config = LlamaConfig(num_hidden_layers=8, vocab_size=8000, use_cache=False, **sizes)
+    model = LlamaForCausalLM(config).to(device)
+
+    def loss() -> Tensor:
+        tokens = torch.randint(config.vocab_size, (4, 128), device=device)
+        return model(input_ids=tokens, labels=tokens).loss
+
+    return model, loss
+
+
 MODELS = {
+    "llama": llama,
     "gpt": functools.partial(language_model, GptSizes(6, 6, 384, 128), 8000),
     "small": small_tensors,
     "tiny": functools.partial(language_model, GptSizes(2, 2, 16, 8), 64),
@@ -134,6 +173,8 @@ def main(tool: str, model_name: str, device: str) -> None:
     model, loss = MODELS[model_name](device)
     optimizer = AdamW(model.parameters(), lr=3e-4)
     WATCH.time_hooks()
+    WATCH.time_backward_callbacks()
+    WATCH.time_patches()
     WATCH.time_collections()
     running = TOOLS[tool].start(Job(model, optimizer, WATCH.timed))
 
@@ -146,7 +187,7 @@ def main(tool: str, model_name: str, device: str) -> None:
         for _ in range(int(line)):
             loss().backward()
             WATCH.timed(update)()
-            optimizer.zero_grad()
+            WATCH.timed(optimizer.zero_grad)()
         wait()
         turn = {
             "wall": time.perf_counter() - began,
