@@ -12,7 +12,7 @@ from distprobe import capture, cli, generate, merge, tokens
 from tests.workload.jobs import jsonl, sentences
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(
     rf"^\s*(?:\$ )?(?:distprobe (?=(?:{'|'.join(cli.COMMANDS)}) )"
     r"|(?:python|torchrun \S+) -m distprobe\.(\w+) )(.*)",
@@ -147,4 +147,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []

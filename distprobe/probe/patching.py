@@ -34,13 +34,18 @@ class _Site:
         self.original = original = _unbound(found) if binds_class else found
         self.call: Callable[..., Any] = original
 
+        def current() -> Callable[..., Any]:
+            return self.call
+
+        # torch.compile traces this, and can take nothing but functions from its closure.
         @functools.wraps(original, updated=())
         def patched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
-            return self.call(*args, **kwargs)
+            return current()(*args, **kwargs)
 
         torch_private.skip_own_frame(patched)
+        torch_private.skip_own_frame(current)
         self.replacement: Any = classmethod(patched) if binds_class else patched
         setattr(owner, name, self.replacement)
 

@@ -2,15 +2,15 @@
 
 import importlib
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 from distprobe.probe.patching import patch, patch_on_import, patched_names
-from tests.probe.jobs import Toy, attach, train
+from tests.probe.jobs import Toy, attach, shards, train
 
 
 class Base:
@@ -74,14 +74,52 @@ def test_a_module_is_patched_when_the_job_imports_it(tmp_path, monkeypatch):
     assert trainer.old() == importlib.import_module("later_trainer").Trainer().old() == "step"
 
 
-def test_compiled_code_that_builds_a_module_stays_one_graph(tmp_path):
-    def job():
-        torch.compiler.reset()
-        loss = torch.compile(lambda x: nn.MSELoss()(x, x * 0), backend="eager", fullgraph=True)
-        return loss(torch.ones(2)).item()
+COMPILING = """
+import sys, torch, distprobe
+from torch import nn
 
-    with attach(Toy(), None, tmp_path):
-        assert job() == 1
+def job():
+    from torch._dynamo.testing import CompileCounter
+
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factor = 2
+
+        def forward(self, x):
+            return x * self.factor
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, counter = nn.Linear(2, 1), CompileCounter()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+
+    def loss(x):
+        return nn.MSELoss()(Scale()(model(x)), x[:1])
+
+    def step(x):
+        model.zero_grad()
+        scaler.scale(whole(x)).backward()
+
+    whole = torch.compile(loss, backend=counter, fullgraph=True)
+    for _ in range(3):
+        torch.compile(step, backend=counter)(torch.ones(2))
+        scaler.step(optimizer), scaler.update()
+    return model.weight.tolist(), counter.frame_count
+
+expected = job() if sys.argv[1] == "compiler first" else None
+assert ("torch._dynamo" in sys.modules) == (expected is not None)
+with distprobe.attach(probes="grads", run_dir=sys.argv[2], merge=False, on_error="raise"):
+    probed = job()
+assert probed == (expected or job()), probed
+"""
+
+
+@pytest.mark.parametrize("order", ["compiler first", "probe first"])
+def test_compiled_code_that_calls_patched_functions_gains_no_graph(tmp_path, order):
+    """torch.compile's import wraps and remembers `Module.__init__`, so the order matters."""
+    subprocess.run([sys.executable, "-c", COMPILING, order, tmp_path], check=True)
+    assert [row["step"] for row in shards(tmp_path, name="loss")] == [0, 1, 2]
 
 
 def test_the_manual_lists_all_that_is_patched_and_closing_undoes_it(tmp_path):
