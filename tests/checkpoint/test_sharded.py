@@ -67,7 +67,7 @@ def test_every_sharding_is_identical_to_the_plain_files(saved, capsys, monkeypat
     monkeypatch.setattr(stream, "CHUNK", 9)
     assert run_json(capsys, "verify", saved / name) == (
         0,
-        {"ok": True, "problems": [], "notes": []},
+        {"ok": True, "unchecked": [], "problems": [], "notes": []},
     )
     for plain in ("model.safetensors", "model.pt"):
         status, result = run_json(capsys, "diff", saved / plain, saved / name)

@@ -225,6 +225,7 @@ def test_a_file_reads_as_a_clean_one_does(tmp_path, variant):
         (b'{"body": "a", "id": 1}', "no field 'text'.*'body', 'id'"),
         (b'{"text": null}', "must be text, not null"),
         (b'["a"]', "expected an object"),
+        (b"// exported", "expected a value, and found '// exported'"),
         (b'{"text": "caf\xe9"}', "save the file as UTF-8"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b"[" * 100_000, "not valid JSON"),

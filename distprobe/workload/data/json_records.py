@@ -159,7 +159,9 @@ class _Scanner:
             for _ in self.items(first, "}" if first == "{" else "]"):
                 self.skip()
         elif not self.decode()[0]:
-            raise self.invalid("expected a value" if first else "the file ends inside a record")
+            found = self._text[self._at : self._at + 20].partition("\n")[0]
+            reason = f"expected a value, and found {found!r}"
+            raise self.invalid(reason if first else "the file ends inside a record")
 
 
 def _long_object_text(scanner: _Scanner, field: Field, where: str) -> Iterator[str]:
