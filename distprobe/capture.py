@@ -20,8 +20,8 @@ from distprobe.cli.config.compose import compose_config
 from distprobe.cli.config.overrides import split_script
 from distprobe.cli.config.sections import build
 from distprobe.cli.entrypoint import refuse, run_entrypoint
+from distprobe.cli.probe_request import attach_keys, make_request
 from distprobe.cli.run_claim import claimed_run, pinned
-from distprobe.format.attach_config import command_line_keys
 from distprobe.format.errors import ConfigError
 from distprobe.format.selection import PRESETS
 from distprobe.workload.config import JobConfig
@@ -35,8 +35,7 @@ def _attach_keys(config: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `attach`, checked: the probes, and the keys of `AttachConfig`."""
     from distprobe.probe.settings import parse_settings
 
-    keys = {key: config[key] for key in command_line_keys()}
-    keys["probes"] = config.get("probe")
+    keys = attach_keys(config)
     return keys | {"list_names": parse_settings(**keys).keys.list_names}
 
 
@@ -47,17 +46,21 @@ def _recorded(config: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
 
 def _capture_script(config: dict[str, Any], command: Sequence[str]) -> int:
     check_command(command)
-    keys = _attach_keys(config)
+    keys = attach_keys(config)
     defaults = compose_config("capture")
     if unused := [key for key, value in _recorded(config, keys).items() if value != defaults[key]]:
         raise ConfigError(
             f"{unused[0]} is for the built-in workloads, and a script would not see it; "
             "put the script's own arguments after its name"
         )
+    request = make_request(keys, {"script": list(command)})
+    from distprobe.probe.process import probed_script
+
     with ExitStack() as stack:
-        if keys["list_names"]:
-            keys["run_dir"] = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(distprobe.attach(None, **keys, config={"script": list(command)}))
+        if request.keys["list_names"]:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            request = replace(request, keys=request.keys | {"run_dir": scratch})
+        stack.enter_context(probed_script(request))
         run_script(command)
     return 0
 

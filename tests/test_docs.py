@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ SMALL = ["train.max_steps=2", "train.batch_size=2"]
 STAND_INS = {
     "RUN": "runs/a",
     "$keys": "",
+    "-- python": f"-- {shlex.quote(sys.executable)}",
+    "-- torchrun --nproc_per_node=8": f"-- {shlex.quote(sys.executable)}",
     "max_steps=500 steps=0-:50": "max_steps=3 steps=0-:2",
     "ranks=0-3": "ranks=0-0",
     "steer runs/latest": "steer runs/live --timeout 0.01",
@@ -111,7 +114,7 @@ def outcome(sandbox, tmp_path, monkeypatch, capsys):
         if stop:
             return status == 2 and stop in errors, errors
         # A subcommand exits 1 for what it finds, such as a difference.
-        return status in ((0,) if entry else (0, 1)), errors
+        return status in ((0,) if entry or words[0] == "run" else (0, 1)), errors
 
     return outcome
 

@@ -14,6 +14,8 @@ from typing import NoReturn
 from distprobe.format.errors import ConfigError, DistprobeError, suggest
 
 COMMANDS = {
+    "run": "run any command, and probe every training process under it",
+    "env": "print the environment variables that do what run does",
     "merge": "combine a run's shards into its summary, and check its checkpoints",
     "show": "print a run's tables and coverage",
     "query": "run SQL over a run's shards, summary and checkpoints",
@@ -35,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _dispatch(argv: Sequence[str]) -> int:
-    parser = _Parser(prog="distprobe", description="Read runs and check checkpoints.")
+    parser = _Parser(prog="distprobe", description="Probe jobs, read runs, check checkpoints.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         parser.error(f"unknown command {argv[0]!r}{suggest(argv[0], COMMANDS).rstrip('?')}")
@@ -45,6 +47,11 @@ def _dispatch(argv: Sequence[str]) -> int:
             module = importlib.import_module(f"distprobe.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(command=module.run)
+    if argv and argv[0] == "run":
+        # argparse would read the flags of the user's command, and drop a `--` among them.
+        end = argv.index("--") if "--" in argv else len(argv)
+        parser.set_defaults(after_dashes=list(argv[end + 1 :]))
+        argv = argv[:end]
     args = parser.parse_args(argv)
     return int(args.command(args))
 

@@ -86,10 +86,10 @@ class AttachConfig:
         False, "end the job before the optimizer applies a non-finite gradient"
     )
     # How a trainer that shards by hand has laid the model out. The probe checks these.
-    dp_group: Any = None
-    tp_group: Any = None
-    shard_dims: Any = None
-    first_rank: Any = None
+    dp_group: Any = _key(None, "a size, [[0,2],[1,3]], or a function's dotted name")
+    tp_group: Any = _key(None, "written as dp_group is")
+    shard_dims: Any = _key(None, "what tp_group splits, such as {*.up.weight:0}")
+    first_rank: Any = _key(None, "the lowest rank of each pipeline stage, such as [0,8]")
     # The job's own settings, to be stored with the run.
     config: dict[str, Any] | None = None
 
@@ -119,7 +119,7 @@ class AttachKeys(TypedDict, total=False):
     dp_group: Any
     tp_group: Any
     shard_dims: Mapping[str, int | tuple[int, int]] | None
-    first_rank: int | None
+    first_rank: int | str | Sequence[int] | None
     config: Mapping[str, Any] | None
 
 

@@ -1,8 +1,6 @@
 """`attach` and the `Probe` that it returns."""
 
-import atexit
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -20,7 +18,7 @@ from distprobe.probe.collectors.scopes import check_scope
 from distprobe.probe.discovery.successors import Successors
 from distprobe.probe.discovery.watch import Discovery
 from distprobe.probe.journal import Journal
-from distprobe.probe.launch import current_launch, restart_count
+from distprobe.probe.launch import current_launch, is_loader_worker, restart_count
 from distprobe.probe.link import TrainerLink
 from distprobe.probe.model.inspection import Model, inspect_model
 from distprobe.probe.model.matching import list_names, require_matches
@@ -28,6 +26,7 @@ from distprobe.probe.model.optimizers import innermost
 from distprobe.probe.model.surroundings import ModuleRegistry
 from distprobe.probe.model.wrappers import unwrap
 from distprobe.probe.output.closing import merge_if_last
+from distprobe.probe.output.exiting import at_exit
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.rendezvous import join_run
 from distprobe.probe.session import Session
@@ -47,32 +46,48 @@ class Probe:
     ) -> None:
         self._settings = settings
         self._folder = join_run(settings.run_dir)
+        self._hook(models, optimizers)
+
+    def _hook(self, models: dict[str, nn.Module] | None, optimizers: list[Any]) -> None:
         self._pid = os.getpid()
         self._closed = False
         self._discovers = models is None
         # On one rank, a given model's wrappers say nothing about its layout.
         self._registry = ModuleRegistry(scan=self._discovers or current_launch().world_size > 1)
-        self._discovery = Discovery(self._session, self._registry) if self._discovers else None
+        self._discovery = None
+        if self._discovers:
+            self._discovery = Discovery(self._session, self._registry, self._may_start)
         finder = self._discovery or Successors(
             self._session, self._registry, is_newest=lambda: _open[-1] is self
         )
         self._link = TrainerLink(self._session, finder, self._trainer_saved)
         self._adapters = [adapter(self._link, rank) for rank, adapter in enumerate(ADAPTERS)]
         _open.append(self)
-        atexit.register(self._close_at_exit)
+        self._forget_exit = at_exit(self._close)
         try:
             for optimizer in optimizers:
                 self._session().catalog.add_optimizer(optimizer)
             if models is not None:
                 self._session().catalog.add_models(models)
-        except BaseException:
-            self._close("failed", quiet=True)
+        except BaseException as error:
+            self._close(error, quiet=True)
             raise
+
+    def _may_start(self) -> bool:
+        """Whether this process may join the run. A forked child inherits the hooks, and may not."""
+        return os.getpid() == self._pid and not is_loader_worker()
+
+    def _open_output(self) -> RankOutput:
+        return RankOutput(self._folder, self._settings)
+
+    def _owes_attempt(self, error: BaseException | None, silence: str | None) -> bool:
+        """Whether a probe that closes with no model found still records how its job ended."""
+        return True
 
     def _session(self) -> Session:
         # A script learns its rank only once it runs, so the attempt is joined on first use.
         if (session := self._link.session) is None:
-            output = RankOutput(self._folder, self._settings)
+            output = self._open_output()
             session = Session(self._settings, output, self._registry, self._discovers)
             self._journal = Journal(session)
             self._link.started(session)
@@ -135,13 +150,14 @@ class Probe:
 
     def close(self) -> None:
         """Remove every hook, write what is left, and merge if this rank is the last."""
-        self._close("finished")
+        self._close()
 
-    def _close(self, status: str, quiet: bool = False) -> None:
+    def _close(self, error: BaseException | None = None, quiet: bool = False) -> None:
+        """Close, recording that the job failed with `error` if there is one."""
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        atexit.unregister(self._close_at_exit)
+        self._forget_exit()
         _open.remove(self)
         self._registry.close()
         for adapter in self._adapters:
@@ -150,22 +166,21 @@ class Probe:
         if self._discovery is not None:
             self._discovery.close()
             silence = self._discovery.explain_silence()
-        session = self._session()
+        if self._link.session is None and not self._owes_attempt(error, silence):
+            return
+        session, status = self._session(), "finished" if error is None else "failed"
+        quiet = quiet or isinstance(error, ConfigError)
         try:
             session.close(warn=status == "finished")
             if silence and status == "finished":
                 session.errors.warn("silence", silence)
         finally:
-            answered = session.output.close(status)
+            answered = session.output.close(status, error)
         session.errors.raise_deferred()
         if answered and not (quiet or silence or self._settings.keys.list_names):
             # A script's standard output is its own.
             merge = session.errors.guarded("merge", merge_if_last)
             merge(session.output, self._settings, 2 if self._discovers else 1)
-
-    def _close_at_exit(self) -> None:
-        crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
-        self._close("failed" if crashed else "finished")
 
     def __enter__(self) -> "Probe":
         return self
@@ -176,8 +191,8 @@ class Probe:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        fine = error is None or (isinstance(error, SystemExit) and not error.code)
-        self._close("finished" if fine else "failed", quiet=isinstance(error, ConfigError))
+        fine = isinstance(error, SystemExit) and not error.code
+        self._close(None if fine else error)
 
 
 def _named_models(model: Any) -> dict[str, nn.Module] | None:
@@ -203,6 +218,13 @@ def _optimizer_list(optimizer: Any) -> list[Any]:
     return optimizers
 
 
+def check_msprobe_dump(settings: Settings) -> None:
+    """Refuse a `dump_path` that holds another job's files."""
+    # A job that restarts with no run_dir goes back to a run that has no name yet.
+    if settings.msprobe and not (restart_count() or settings.keys.list_names):
+        check_dump_path(settings.msprobe.dump_path, settings.run_dir)
+
+
 def attach(
     model: nn.Module | Mapping[str, nn.Module] | None = None,
     optimizer: Any = None,
@@ -223,9 +245,7 @@ def attach(
     `first_rank`. A wrong one raises `ConfigError`, before anything is hooked or written.
     """
     settings = parse_settings(probes=probes, **keys)
-    # A job that restarts with no run_dir goes back to a run that has no name yet.
-    if settings.msprobe and not (restart_count() or settings.keys.list_names):
-        check_dump_path(settings.msprobe.dump_path, settings.run_dir)
+    check_msprobe_dump(settings)
     models, optimizers = _named_models(model), _optimizer_list(optimizer)
     if models is not None:
         launch = current_launch()

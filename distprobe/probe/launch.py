@@ -4,18 +4,42 @@ import os
 from dataclasses import dataclass
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+_inherited_group = False
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A process's rank, and the size of its job."""
+
     rank: int
     world_size: int
-    # None if the launcher does not say.
+    # Whether all ranks are on one host. None if the launcher does not say.
     one_node: bool | None
 
 
 def in_process_group() -> bool:
+    """Whether torch.distributed has a default process group."""
     return dist.is_available() and dist.is_initialized()
+
+
+def _after_fork() -> None:
+    global _inherited_group
+    _inherited_group = in_process_group()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def in_own_process_group() -> bool:
+    """Whether this very process has joined a group, and has not merely been forked from a rank."""
+    return in_process_group() and not _inherited_group
+
+
+def is_loader_worker() -> bool:
+    """Whether this process is a DataLoader's worker."""
+    return get_worker_info() is not None
 
 
 def _number(name: str) -> int | None:

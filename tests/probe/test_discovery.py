@@ -139,7 +139,7 @@ def test_a_misspelt_pattern_stops_the_script_before_its_first_step(tmp_path):
 
 
 def test_a_script_with_nothing_to_hook_is_told_why(tmp_path):
-    with pytest.warns(DistprobeWarning, match="built no torch optimizer.*mp.spawn"):
+    with pytest.warns(DistprobeWarning, match="built no torch optimizer.*probe.step"):
         attach(None, None, tmp_path).close()
 
 

@@ -1,6 +1,5 @@
 """Finds a job's models and optimizers as it uses them, for a script that never calls `attach`."""
 
-import os
 import sys
 import warnings
 import weakref
@@ -30,9 +29,11 @@ _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks
 class Discovery:
     """Watches every module call from the time that an optimizer exists until a step has ended."""
 
-    def __init__(self, start: Callable[[], Session], registry: ModuleRegistry) -> None:
+    def __init__(
+        self, start: Callable[[], Session], registry: ModuleRegistry, may_start: Callable[[], bool]
+    ) -> None:
         self._start, self._registry = start, registry
-        self._pid = os.getpid()
+        self._may_start = may_start
         self._session: Session | None = None
         self._optimizers = Optimizers()
         self._known: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -53,9 +54,8 @@ class Discovery:
             return None
         if self._hook is None:
             return (
-                "nothing was captured: this process built no torch optimizer. If the script starts "
-                "its own workers (mp.spawn, a launcher), start them with torchrun instead; if it "
-                "has no optimizer, call distprobe.attach(model) and probe.step() in it"
+                "nothing was captured: the job built no torch optimizer. If it has none, call "
+                "distprobe.attach(model) and probe.step() in it"
             )
         return "nothing was captured: the script called no torch.nn.Module with parameters"
 
@@ -113,8 +113,7 @@ class Discovery:
             self._adopt(None)
 
     def _adopt(self, called: nn.Module | None) -> None:
-        if os.getpid() != self._pid:
-            # A DataLoader's worker has inherited the hook.
+        if not self._may_start():
             self._stop_watching()
             return
         session = self._session = self._session or self._start()

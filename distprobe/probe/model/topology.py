@@ -6,16 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch.distributed as dist
-
 from distprobe.format.errors import ConfigError
 from distprobe.format.patterns import Pattern, parse_patterns
-from distprobe.format.ranges import parse_ranges
 from distprobe.probe.launch import Launch
+from distprobe.probe.model.groups import Group, parse_first_rank, parse_group, ranks_of
 from distprobe.probe.model.layouts import Layout, is_dtensor
 from distprobe.probe.torch_private import Fsdp1Parameter, Fsdp2Parameter
-
-Group = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -46,38 +42,8 @@ class Topology:
         return Layout(first_rank=self.first_rank, dp_rank=self.dp_rank, dp_size=self.dp_size)
 
 
-def ranks_of(group: Any) -> Group:
-    """The ranks of a process group or a device mesh."""
-    if hasattr(group, "mesh"):
-        return tuple(group.mesh.flatten().tolist())
-    return tuple(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))
-
-
-def _group(value: Any, key: str, launch: Launch) -> Group | None:
-    if value is None:
-        return None
-    if hasattr(value, "mesh") or isinstance(value, dist.ProcessGroup):
-        ranks = ranks_of(value)
-    elif isinstance(value, list | tuple) and all(isinstance(rank, int) for rank in value):
-        ranks = tuple(value)
-    else:
-        named = parse_ranges(value, key)
-        ranks = tuple(rank for rank in range(launch.world_size) if rank in named)
-    if launch.rank not in ranks or not set(ranks) <= set(range(launch.world_size)):
-        raise ConfigError(
-            f"{key} is {list(ranks)}; it must hold this rank, {launch.rank}, and only ranks "
-            f"below the world size, {launch.world_size}"
-        )
-    return ranks
-
-
 def parse_declared(dp: Any, tp: Any, shard_dims: Any, first_rank: Any, launch: Launch) -> Declared:
     """Check `attach`'s layout arguments."""
-    if first_rank is not None and first_rank not in range(launch.rank + 1):
-        raise ConfigError(
-            f"first_rank is {first_rank!r} on rank {launch.rank}; it is the lowest rank of this "
-            "rank's pipeline stage"
-        )
     if shard_dims and (tp is None or not isinstance(shard_dims, Mapping)):
         raise ConfigError("shard_dims maps names to dimensions, and needs tp_group as well")
     dims: list[tuple[Pattern, int, int | None]] = []
@@ -90,9 +56,9 @@ def parse_declared(dp: Any, tp: Any, shard_dims: Any, first_rank: Any, launch: L
                 dims.append((pattern, dim, size))
             case _:
                 raise ConfigError(f"shard_dims[{text!r}] is {value!r}; give dim or (dim, size)")
-    return Declared(
-        _group(dp, "dp_group", launch), _group(tp, "tp_group", launch), tuple(dims), first_rank
-    )
+    tp_ranks = parse_group(tp, "tp_group", launch)
+    dp_ranks = parse_group(dp, "dp_group", launch, stride=len(tp_ranks) if tp_ranks else 1)
+    return Declared(dp_ranks, tp_ranks, tuple(dims), parse_first_rank(first_rank, launch))
 
 
 def _megatron_groups() -> tuple[Group | None, Group | None]:

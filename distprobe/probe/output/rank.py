@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import traceback
 from datetime import datetime, timezone
 
 from distprobe.format.attempts import AttemptRecord, RankRecord
@@ -11,9 +10,10 @@ from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder
 from distprobe.format.libraries import library_versions
 from distprobe.format.ranges import parse_ranges
-from distprobe.probe.errors import ErrorReporter, traceback_text
+from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.launch import current_launch, slurm_facts
 from distprobe.probe.output.copies import Budget
+from distprobe.probe.output.ray_workers import save_between_tasks
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.output.rendezvous import join_attempt, withdraw_run
 from distprobe.probe.output.termination import before_termination
@@ -53,6 +53,7 @@ class RankOutput:
         except OSError as error:
             raise ConfigError(f"cannot write to run_dir {folder.root}: {error.strerror}") from None
         self._forget_signal = before_termination(self._terminated)
+        self._forget_ray = save_between_tasks(self.writer, self.errors)
 
     def _terminated(self) -> None:
         self.record.status = "terminated"
@@ -61,24 +62,16 @@ class RankOutput:
     def close(self, status: str, error: BaseException | None = None) -> bool:
         """Write everything out. Returns False if the disk did not answer in time.
 
-        `error` is what ended a job that failed. It defaults to the exception that is being raised.
+        `error` is what ended a job that failed.
         """
-        if status == "failed":
-            error = error or sys.exc_info()[1] or getattr(sys, "last_value", None)
         if error is not None:
-            cause = _root_cause(error)
-            self.record.exception = "".join(traceback.format_exception_only(cause)).strip()[:2000]
-            self.record.exception_traceback = traceback_text(error)
+            self.record.exception, self.record.exception_traceback = exception_texts(error)
         self.record.status = status
         answered = self.writer.close()
         self._forget_signal()
+        self._forget_ray()
         if lost := self.record.rows_dropped:
             self.errors.warn("dropped in all", f"{lost} rows were dropped in all")
         if answered and self._unnamed and isinstance(error, ConfigError):
             withdraw_run(self.folder, self.launch.world_size)
         return answered
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """The exception behind a `sys.exit(1)`: Hydra and `mp.spawn` catch the job's, and exit."""
-    return error.__context__ or error if isinstance(error, SystemExit) else error

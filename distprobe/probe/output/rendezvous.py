@@ -75,24 +75,31 @@ def _held_an_earlier_job(root: Path, launch: Launch) -> bool:
     return not restart_count() and any(root.glob(f"attempts/*/rank-{launch.rank:05d}.json"))
 
 
-def _unnamed_root(launch: Launch) -> Path:
-    """The job's folder under runs/. The rank that makes it also points runs/latest to it."""
+def _made(root: Path) -> Path:
+    """Make a new run's folder. The one rank that succeeds points runs/latest to it."""
+    with suppress(FileExistsError):
+        root.mkdir(parents=True)
+        make_latest(root)
+    return root
+
+
+def _unnamed_root(runs: Path, name: str | None, launch: Launch) -> Path:
+    """The job's folder under `runs`."""
     key = f"folder/{next(_unnamed_runs)}"
+    if name is not None:
+        # Each node may have a `distprobe run` of its own, and so its own name.
+        return _made(runs / (_agree(key, name, launch) or name))
     # A name ends in the job key, and then in a nonce unless its maker could not reach the store.
     job = _job_key(f"{key}/{launch.world_size}")[:6]
     agreed = _agree(key, new_run_name(job + uuid.uuid4().hex[:6]), launch)
-    if agreed and (RUNS / agreed).exists():
-        return RUNS / agreed
-    RUNS.mkdir(exist_ok=True)
-    with locked(RUNS / job):
-        newest = max(RUNS.glob(f"*-{job}" if agreed else f"*-{job}*"), default=None)
+    if agreed and (runs / agreed).exists():
+        return runs / agreed
+    runs.mkdir(parents=True, exist_ok=True)
+    with locked(runs / job):
+        newest = max(runs.glob(f"*-{job}" if agreed else f"*-{job}*"), default=None)
         if newest and launch.world_size > 1 and not _held_an_earlier_job(newest, launch):
             return newest
-        root = RUNS / (agreed or new_run_name(job))
-        with suppress(FileExistsError):
-            root.mkdir()
-            make_latest(root)
-    return root
+        return _made(runs / (agreed or new_run_name(job)))
 
 
 def _shared_run_id(launch: Launch) -> str:
@@ -101,13 +108,18 @@ def _shared_run_id(launch: Launch) -> str:
     return _digest(job or _job_key("run"), os.environ.get("SLURM_CLUSTER_NAME"))
 
 
-def join_run(run_dir: str | os.PathLike[str] | None) -> RunFolder:
-    """Open or make the job's run folder, and check that it can be written."""
+def join_run(
+    run_dir: str | os.PathLike[str] | None, runs: Path = RUNS, name: str | None = None
+) -> RunFolder:
+    """Open or make the job's run folder, and check that it can be written.
+
+    With no `run_dir` it is a new one in `runs`, for which this rank may propose a `name`.
+    """
     launch = current_launch()
-    root = RUNS if run_dir is None else Path(run_dir)
+    root = runs if run_dir is None else Path(run_dir)
     try:
         if run_dir is None:
-            root = _unnamed_root(launch)
+            root = _unnamed_root(runs, name, launch)
         folder = create_folder(root, None if launch.one_node else _shared_run_id(launch))
         for part in (folder.attempts, folder.shards):
             part.mkdir(exist_ok=True)

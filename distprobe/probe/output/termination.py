@@ -16,12 +16,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from distprobe.probe.patching import patch
+
 # The layout of SCM_CREDENTIALS: the sender's pid, uid and gid.
 _CREDENTIALS = struct.Struct("3i")
 
 _callbacks: list[Callable[[], None]] = []
 _sockets: tuple[socket.socket, socket.socket] | None = None
-_set_handler = _signal.signal
 _forking = threading.local()
 
 
@@ -56,21 +57,15 @@ def _disarm() -> None:
         faulthandler.unregister(signal.SIGTERM)
 
 
-def _set_handler_and_rearm(number: int, handler: Any) -> Any:
+def _set_handler(original: Callable[[int, Any], Any], number: int, handler: Any) -> Any:
     """`signal.signal`, which would otherwise drop our handler when the job restores the default."""
     if number != signal.SIGTERM:
-        return _set_handler(number, handler)
+        return original(number, handler)
     _disarm()
     try:
-        return _set_handler(number, handler)
+        return original(number, handler)
     finally:
         _arm()
-
-
-def _stop() -> None:
-    _callbacks.clear()
-    _disarm()
-    _signal.signal = _set_handler
 
 
 def _before_fork() -> None:
@@ -88,7 +83,8 @@ def _unblock() -> None:
 def _after_fork_in_child() -> None:
     global _sockets
     if _callbacks:
-        _stop()
+        _callbacks.clear()
+        _disarm()
     for end in _sockets or ():
         end.close()
     _sockets = None
@@ -108,14 +104,16 @@ def before_termination(callback: Callable[[], None]) -> Callable[[], None]:
         sender.setblocking(False)
         threading.Thread(target=_watch, args=[receiver], name="distprobe-term", daemon=True).start()
     _callbacks.append(callback)
-    _signal.signal = _set_handler_and_rearm
+    # `signal.signal` calls this, so code that has imported it by name is covered too.
+    unpatch = patch(_signal, "signal", _set_handler)
     _arm()
 
     def undo() -> None:
-        if _callbacks == [callback]:
-            _stop()
-        elif callback in _callbacks:
+        if callback in _callbacks:
             _callbacks.remove(callback)
+            unpatch()
+            if not _callbacks:
+                _disarm()
 
     return undo
 

@@ -5,6 +5,8 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +17,7 @@ from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import RunFolder
 from distprobe.format.schema import SHARDS, parquet_options
 from distprobe.format.version import footer
-from distprobe.probe.errors import ErrorReporter
+from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.output.copies import write_tensors
 from distprobe.probe.output.flight import FlightRecorder
 from distprobe.probe.output.recorder import Recorder
@@ -75,6 +77,10 @@ class Writer:
         self._wake = threading.Event()
         self._flush_wanted = False
         self._stopping = False
+        # While the job is paused, the fields that the record on disk has in place of its own.
+        self._ending: dict[str, Any] | None = None
+        self._saved = threading.Event()
+        self._saved.set()
         # Called on every tick, for other file access. It returns True to have the next tick sooner.
         self.chore: Callable[[], bool] = lambda: False
         self._tick = _TICK
@@ -85,6 +91,7 @@ class Writer:
     def step_ended(self) -> None:
         """Start copying the step's rows to the host, and wake the thread if they cannot wait."""
         self._recorder.seal()
+        self._ending = None
         if self._flight or self._recorder.n_rows >= _BUSY_ROWS:
             self._wake.set()
 
@@ -93,6 +100,23 @@ class Writer:
         self._release_wanted |= release
         self._flush_wanted = True
         self._wake.set()
+
+    @property
+    def paused(self) -> bool:
+        """Whether `pause` was called, and no step has ended since."""
+        return self._ending is not None
+
+    def pause(self, error: BaseException | None) -> None:
+        """Write all rows now, and record the rank as ended until another step ends.
+
+        This is for a process that may be killed at any time from now on, with its work done.
+        """
+        ending = {"status": "finished" if error is None else "failed"}
+        if error is not None:
+            ending["exception"], ending["exception_traceback"] = exception_texts(error)
+        self._ending, self._saved = ending, (saved := threading.Event())
+        self._wake.set()
+        saved.wait(_LAST_PATIENCE)
 
     def close(self, timeout: float | None = None) -> bool:
         """Write what is left. Returns whether that was done in time."""
@@ -123,7 +147,8 @@ class Writer:
         self._attempt("write the rank's record", lambda: _retried(self._write_record))
 
     def _write_if_due(self) -> None:
-        wanted, self._flush_wanted = self._flush_wanted, False
+        saved, wanted, self._flush_wanted = self._saved, self._flush_wanted, False
+        wanted = wanted or not saved.is_set()
         now = time.monotonic()
         interval = min(max((now - self._started) / 10, FIRST_INTERVAL), LAST_INTERVAL)
         due = wanted or now - self._flushed >= interval - _TICK
@@ -135,6 +160,7 @@ class Writer:
         if due:
             self._flushed = now
             self._attempt("write the rank's record", lambda: _retried(self._write_record))
+        saved.set()
 
     def _attempt(self, doing: str, action: Callable[[], object]) -> bool:
         """Call `action`, and report whatever it raises, since nothing may end this thread."""
@@ -233,4 +259,5 @@ class Writer:
 
     def _write_record(self) -> None:
         self._record.updated = time.time()
-        write_rank(self._folder, self._record)
+        ending = self._ending if self._record.status == "running" else None
+        write_rank(self._folder, replace(self._record, **ending or {}))

@@ -71,7 +71,8 @@ def test_with_merge_true_a_large_run_is_merged_when_the_process_exits(tmp_path, 
 def test_a_small_run_with_a_large_checkpoint_still_has_its_summary(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(closing, "MAX_CHECKPOINT_BYTES", 1000)
     job(tmp_path, save=tmp_path / "model.pt")
-    assert len(pd.read_parquet(tmp_path / "summary.parquet").query("kind == 'grad'")) == ROWS
+    summary = pd.read_parquet(tmp_path / "summary.parquet")
+    assert len(summary.query("kind != 'saved_param'")) == ROWS
     assert not (tmp_path / "checkpoints.parquet").exists()
     assert f"next, run: distprobe merge {tmp_path}\n" in capfd.readouterr().err
 

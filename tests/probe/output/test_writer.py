@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from distprobe import ConfigError, DistprobeWarning
 from distprobe.format.attempts import RankRecord, read_ranks
@@ -119,14 +120,31 @@ def test_no_error_ends_the_writer(output, monkeypatch, name, error):
     assert record.warnings[0].endswith("odd") and "in failing" in record.tracebacks[0]
 
 
+def test_a_ray_worker_has_saved_and_finished_once_it_leaves_its_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_RAYLET_PID", "1")
+    output = RankOutput(join_run(tmp_path), parse_settings(run_dir=tmp_path))
+    add_step(output, 0)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.destroy_process_group()
+    rows, record = written(output)
+    assert (rows, record.status) == ([(0, 0.0)], "finished")
+    add_step(output, 1)
+    output.writer.flush_soon()
+    until(lambda: written(output)[1].status == "running", "the record", 30)
+    output.writer.pause(KeyError("batch"))
+    assert written(output)[1].exception == "KeyError: 'batch'"
+    output.close("finished")
+    assert written(output)[1].exception is None
+
+
 def test_a_failed_job_records_the_exception_behind_its_exit(output):
     try:
         try:
             {}["labels"]
         except KeyError:
             raise SystemExit(1) from None
-    except SystemExit:
-        output.close("failed")
+    except SystemExit as error:
+        output.close("failed", error)
     assert read_ranks(output.folder, 0)[0].exception == "KeyError: 'labels'"
 
 

@@ -1,0 +1,4 @@
+defaults:
+  - attach
+  - probe: [grads, activations]
+  - _self_
