@@ -1,7 +1,7 @@
 """Passes what the adapters see on to the session, if it is about one of the probe's models."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -120,11 +120,13 @@ class TrainerLink:
         if self.session is not None:
             self.session.losses.cleared(parameters)
 
-    def gradients_reduced(self) -> None:
+    def gradients_reduced(self, optimizer: Any = None) -> None:
         if self.session is not None:
-            self.session.reduced()
+            self.session.reduced(optimizer)
 
-    def keeps(self, model: nn.Module, optimizer: Any, storage: Callable[[], Storage]) -> None:
+    def keeps(
+        self, model: nn.Module | None, optimizer: Any, storage: Callable[[Any], Storage]
+    ) -> None:
         if found := self._find(model):
             found[0].catalog.use_storage(optimizer, storage)
 
@@ -143,7 +145,9 @@ class TrainerLink:
             self.session.after_update(optimizer)
 
     @contextmanager
-    def updating(self, model: nn.Module, optimizer: Any, still_scaled: bool) -> Iterator[None]:
+    def updating(
+        self, model: nn.Module | None, optimizer: Any, still_scaled: bool
+    ) -> Iterator[None]:
         if (found := self._find(model)) is None:
             yield
             return
@@ -156,6 +160,10 @@ class TrainerLink:
         finally:
             self._in_trainers_update = False
         session.after_update(optimizer)
+
+    def applies(self, stepping: Container[int], factor: float) -> None:
+        if self.session is not None:
+            self.session.applying(stepping, factor)
 
     def saved(self, model: nn.Module, path: Any) -> None:
         if found := self._find(model):

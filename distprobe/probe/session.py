@@ -1,6 +1,6 @@
 """Builds one rank's parts, and leads them through each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -227,9 +227,9 @@ class Session:
         if clock.running:
             self.losses.from_backward(loss, inputs, unscaled)
 
-    def reduced(self) -> None:
+    def reduced(self, optimizer: Any) -> None:
         if self.clock.running:
-            self._tell(lambda collector: collector.reduced())
+            self._tell(lambda collector: collector.reduced(optimizer))
 
     # The update
 
@@ -270,6 +270,10 @@ class Session:
 
     def _after(self, update: Update) -> None:
         self._tell(lambda collector: collector.after_update(update))
+
+    def applying(self, stepping: Container[int], factor: float) -> None:
+        if update := next((u for u in self._updates if u.storage.in_parts), None):
+            self._tell(lambda collector: collector.applying(update, stepping, factor))
 
     def after_update(self, optimizer: Any) -> None:
         updates, self._updates = self._updates, []

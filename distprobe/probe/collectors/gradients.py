@@ -1,6 +1,6 @@
 """The three gradient probes: before reduction, before clipping, and as the optimizer sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch.nn.parameter import is_lazy
 from distprobe.probe import torch_private
 from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, Wanted, outputs
 from distprobe.probe.hooks.tensors import ParameterHook
-from distprobe.probe.model import zero
 from distprobe.probe.model.inspection import Model
-from distprobe.probe.model.weights import Weight
-from distprobe.probe.output.recorder import Held
+from distprobe.probe.model.weights import Placed, Weight
+from distprobe.probe.output.recorder import Held, quietly
 from distprobe.probe.output.rows import Item
 from distprobe.probe.patching import patch
 from distprobe.probe.step.collector import Collector, Context
@@ -54,6 +53,8 @@ class Gradients(Collector):
         self._queued = False
         self._unclipped: dict[int, Held] = {}
         self._updated: set[int] = set()
+        # The gradients of an update that has yet to apply its first part, and may be skipped.
+        self._unapplied: Held | None = None
         guarded = partial(context.errors.guarded, "capture gradients")
         self._on_gradient = guarded(self._gradient)
         self._on_output_gradient = guarded(lambda _: self._queue_unclipped())
@@ -66,14 +67,6 @@ class Gradients(Collector):
         self._disarm()
         self._order_known = False
         models = list(context.catalog.models.values())
-        if any(zero.hides_gradients(model.engine) for model in models):
-            if zero.HIDDEN_KINDS & context.catalog.planned.keys():
-                context.errors.warn(
-                    "zero",
-                    "DeepSpeed's ZeRO keeps reduced gradients and optimizer state to itself, so "
-                    "grads, unclipped_grads and optimizer write no rows; local_grads, "
-                    "activation_grads and updates do",
-                )
         chosen = {weight for kind in KINDS for weight in context.catalog.weights(kind)}
         self._models = {w: m for m in models for w in m.parameters if w in chosen}
         self._local = frozenset(context.catalog.weights("local_grad"))
@@ -195,15 +188,21 @@ class Gradients(Collector):
             fsdp_waits = any(w.fsdp and not w.fsdp.reduces() for _, u in model.units for w in u[:1])
             if ddp_waits or fsdp_waits or torch_private.reduces_later(model.stage):
                 return
-        self.reduced()
+        self._hold_unclipped(lambda update: not update.storage.trainer_reduces)
 
-    def reduced(self) -> None:
+    def reduced(self, optimizer: Any) -> None:
+        # Those in no optimizer too, which until now may have included this optimizer's.
+        self._hold_unclipped(
+            lambda update: optimizer is None or update.optimizer in (optimizer, None)
+        )
+
+    def _hold_unclipped(self, is_ready: Callable[[Update], bool]) -> None:
         """Measure now. Only the optimizer's step will show that this backward was the last."""
         context = self.context
         if "unclipped_grad" not in context.clock.kinds:
             return
         for update in context.catalog.updates(context.clock.loss_scale):
-            if id(update.optimizer) not in self._updated:
+            if id(update.optimizer) not in self._updated and is_ready(update):
                 items = self._items(update, "unclipped_grad", context.clock.loss_scale)
                 self._unclipped[id(update.optimizer)] = context.rows.hold("unclipped_grad", items)
 
@@ -214,24 +213,50 @@ class Gradients(Collector):
         key = id(update.optimizer) if id(update.optimizer) in self._unclipped else id(None)
         if held := self._unclipped.pop(key, None):
             context.rows.release("unclipped_grad", held)
-        context.rows.record("grad", self._items(update, "grad", update.scale))
+        items = self._items(update, "grad", update.scale)
+        if not update.storage.in_parts:
+            context.rows.record("grad", items)
+        elif items:
+            # If the trainer skips this step, it clears the gradients before anyone is told.
+            self._unapplied = context.rows.hold("grad", items)
+
+    def applying(self, update: Update, stepping: Container[int], factor: float) -> None:
+        self._unapplied = None
+        found = ((w, update.storage.applied(stepping, w)) for w in self._ordered(update, "grad"))
+        gradients = [(weight, placed) for weight, placed in found if placed is not None]
+        if factor == 1:
+            self.context.rows.record("grad", [update.item(*each) for each in gradients])
+            return
+        # One at a time, so that there is never a copy of them all.
+        for weight, (gradient, layout) in gradients:
+            with quietly():
+                product: Placed = gradient * factor, layout
+            self.context.rows.record("grad", [update.item(weight, product)])
+
+    def after_update(self, update: Update) -> None:
+        held, self._unapplied = self._unapplied, None
+        if held is not None:
+            self.context.rows.release("grad", held)
+
+    def _ordered(self, update: Update, kind: str) -> list[Weight]:
+        """The trainable parameters that get a row, in the order of backward."""
+        weights = [w for w in update.among(self.context.weights(kind))[::-1] if w.trainable()]
+        order, last = self._order, len(self._order)
+        return sorted(weights, key=lambda weight: order.get(weight, last))
 
     def _items(self, update: Update, kind: str, scale: float | Tensor | None) -> list[Item]:
-        weights = update.among(self.context.weights(kind))[::-1]
-        order, last = self._order, len(self._order)
-        weights.sort(key=lambda weight: order.get(weight, last))
+        maybe_unreduced = kind == "unclipped_grad" and not update.storage.trainer_reduces
         items = []
-        for weight in weights:
-            if not weight.trainable():
-                continue
+        for weight in self._ordered(update, kind):
             if (placed := update.storage.gradient(weight)) is not None:
-                self._order_known = self._order_known and weight in order
-                if kind == "unclipped_grad" and _reduced_by_hand(
-                    model := self._models[weight], weight
-                ):
-                    # The trainer reduces after backward returns, so this is the rank's own.
+                self._order_known = self._order_known and weight in self._order
+                if maybe_unreduced and _reduced_by_hand(model := self._models[weight], weight):
+                    # The job reduces after backward returns, so this is the rank's own.
                     placed = placed[0], model.topology.local
                 items.append(update.item(weight, placed, scale=scale))
+            elif update.storage.in_parts:
+                # The trainer gives every parameter a gradient, so None means that it is elsewhere.
+                continue
             elif update.optimizer is None and weight in self._order:
                 self.context.errors.warn(
                     "hidden gradients",

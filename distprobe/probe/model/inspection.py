@@ -118,8 +118,6 @@ class Model:
         """The names that `selection` takes. Patterns do not apply to a model's inputs."""
         if selection.target == "input":
             return [self.name]
-        if selection.kind in zero.HIDDEN_KINDS and zero.hides_gradients(self.engine):
-            return []
         # A reference check is cheap to read however many modules it covers.
         by_default = selection.target == "module" and not selection.include
         by_default = by_default and selection.probe != "reference"

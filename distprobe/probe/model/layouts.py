@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,15 @@ class Layout:
     def whole(self, n_replicas: int) -> "Layout":
         """The layout of an unsharded tensor that `n_replicas` ranks hold."""
         return replace(self, layout="global", shard=0, n_shards=1, n_replicas=n_replicas)
+
+
+class FlatRange(NamedTuple):
+    """The elements of a flattened tensor that fall to one of the ranks that share it out."""
+
+    start: int
+    length: int
+    rank: int
+    n_ranks: int
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -65,6 +74,40 @@ def chunk(spans: Spans, count: int, index: int, stride: int = 1) -> Spans:
         return sum((chunk(chunk(spans, stride, part), count, index) for part in range(stride)), ())
     size = math.ceil(sum(length for _, length in spans) / count)
     return _slice(spans, index * size, size)
+
+
+def _flattened(region: Region) -> Spans:
+    """The spans that a region covers in the flattened global tensor, in local order."""
+    spans: Spans = ((0, 1),)
+    for size, own in zip(region.global_shape, region.spans, strict=True):
+        if own == ((0, size),):
+            spans = tuple((start * size, length * size) for start, length in spans)
+        else:
+            rows = (row for start, length in spans for row in range(start, start + length))
+            spans = tuple((row * size + start, length) for row in rows for start, length in own)
+    return spans
+
+
+@lru_cache(maxsize=8192)
+def flat_layout(layout: Layout, shape: tuple[int, ...], part: FlatRange) -> Layout:
+    """The layout of a flat range of a tensor that has this local `shape` and `layout`.
+
+    The ranks that share the tensor out are among those that were its replicas.
+    """
+    if layout.layout != "global" or (layout.n_replicas or 1) % part.n_ranks:
+        return Layout(first_rank=layout.first_rank, dp_rank=layout.dp_rank, dp_size=layout.dp_size)
+    global_shape = layout.global_shape or shape
+    spans: Spans = ((part.start, part.length),)
+    if layout.region is not None:
+        spans = _slice(_flattened(layout.region), part.start, part.length) or ((0, 0),)
+    return replace(
+        layout,
+        global_shape=global_shape,
+        region=Region((math.prod(global_shape),), (spans,)),
+        shard=(layout.shard or 0) * part.n_ranks + part.rank,
+        n_shards=(layout.n_shards or 1) * part.n_ranks,
+        n_replicas=(layout.n_replicas or 1) // part.n_ranks,
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -247,6 +247,9 @@ class Reference(Collector):
         if KIND not in self.context.clock.kinds or update.optimizer is None:
             return
         selection, optimizer = self.context.catalog.planned[KIND], stepping(update.optimizer)
+        if update.storage.in_parts:
+            self._skip(type(optimizer).__name__, "the trainer clips gradients inside its step")
+            return
         held, steps = held_by(optimizer), self._steps.setdefault(update, [])
         for weight, group in update.groups.items():
             if id(weight.held()) in held and selection.takes(weight.name):

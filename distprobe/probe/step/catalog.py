@@ -56,7 +56,7 @@ class Catalog:
         self._shared = settings.shared
         self._once_trained: set[str] = set()
         self._models_of: Mapping[Any, frozenset[str]] = {}
-        self._storages: weakref.WeakKeyDictionary[Any, Callable[[], Storage]]
+        self._storages: weakref.WeakKeyDictionary[Any, Callable[[Any], Storage]]
         self._storages = weakref.WeakKeyDictionary()
         self._names: dict[str, frozenset[str]] = {}
         self._weights: dict[str, list[Weight]] = {}
@@ -197,13 +197,13 @@ class Catalog:
 
     def storage(self, optimizer: Any) -> Storage:
         make = self._storages.get(optimizer)
-        return Storage(optimizer) if make is None else make()
+        return Storage(optimizer) if make is None else make(optimizer)
 
-    def use_storage(self, optimizer: Any, make: Callable[[], Storage]) -> None:
+    def use_storage(self, optimizer: Any, make: Callable[[Any], Storage]) -> None:
         """Take a trainer's word for where things lie. `make` must hold the job's objects weakly."""
         if optimizer not in self._storages:
             self._storages[optimizer] = make
-            self.optimizers.add(optimizer)
+            self.adopt(optimizer)
             self._find_trained()
 
     def held(self, optimizer: Any) -> list[Weight]:

@@ -1,7 +1,8 @@
 """What a probe implements, and the little that it is given to work with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.hooks.modules import Call
@@ -56,11 +57,14 @@ class Collector:
     def join(self, model: Model) -> None:
         """A model takes part in this step, and has not run in it yet."""
 
-    def reduced(self) -> None:
-        """A trainer has reduced the gradients over the ranks, after its backward pass returned."""
+    def reduced(self, optimizer: Any) -> None:
+        """A trainer has reduced the gradients of this optimizer, or with None of all of them."""
 
     def before_update(self, update: Update) -> None:
         """An optimizer is about to apply the gradients."""
+
+    def applying(self, update: Update, stepping: Container[int], factor: float) -> None:
+        """An update that goes in parts is about to apply one. See `TrainerEvents.applies`."""
 
     def after_update(self, update: Update) -> None:
         """It has applied them, or the loss scaler has skipped it."""

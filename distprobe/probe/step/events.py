@@ -1,6 +1,6 @@
 """What an adapter can tell a probe about its trainer. This is all that adapters know of a probe."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -11,7 +11,10 @@ from distprobe.probe.step.update import Storage
 
 
 class TrainerEvents(Protocol):
-    """Events about a `model` that the probe does not watch are passed over."""
+    """Events about a `model` that the probe does not watch are passed over.
+
+    An adapter that cannot tell which model an event is about gives None.
+    """
 
     def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, with its errors reported in place of being raised into the job."""
@@ -47,11 +50,13 @@ class TrainerEvents(Protocol):
 
     def gradients_cleared(self, parameters: Iterable[Tensor]) -> None: ...
 
-    def gradients_reduced(self) -> None:
+    def gradients_reduced(self, optimizer: Any = None) -> None:
         """The trainer has reduced the gradients after its backward pass, and not yet clipped."""
 
-    def keeps(self, model: nn.Module, optimizer: Any, storage: Callable[[], Storage]) -> None:
-        """`optimizer` trains `model`, and `storage()` says where its gradients and state lie."""
+    def keeps(
+        self, model: nn.Module | None, optimizer: Any, storage: Callable[[Any], Storage]
+    ) -> None:
+        """`optimizer` trains `model`, and `storage(optimizer)` says where its tensors lie."""
 
     def counts(self, optimizer: Any) -> bool:
         """Whether the step that `optimizer` is about to take is one of the probe's."""
@@ -61,9 +66,12 @@ class TrainerEvents(Protocol):
     def after_update(self, optimizer: Any) -> None: ...
 
     def updating(
-        self, model: nn.Module, optimizer: Any, still_scaled: bool
+        self, model: nn.Module | None, optimizer: Any, still_scaled: bool
     ) -> AbstractContextManager[None]:
         """The block is one update of `model`, however often it calls a torch optimizer."""
+
+    def applies(self, stepping: Container[int], factor: float) -> None:
+        """Within `updating`, the tensors with these ids step by their gradients times `factor`."""
 
     # What it saved
 

@@ -1,6 +1,6 @@
 """One optimizer's step: its parameters, and where their gradients, rates and state lie."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,11 @@ class Storage:
     The adapter of a trainer that keeps these in buffers of its own gives a subclass.
     """
 
+    # Whether the trainer reduces the gradients after the backward pass, and says when it has.
+    trainer_reduces = False
+    # Whether it unscales, clips and applies them a part at a time, once the update has begun.
+    in_parts = False
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self._states: Any = None
@@ -27,6 +32,10 @@ class Storage:
 
     def gradient(self, weight: Weight) -> Placed | None:
         return weight.gradient()
+
+    def applied(self, stepping: Container[int], weight: Weight) -> Placed | None:
+        """With `in_parts`, the final gradient, if `stepping` has the id of the tensor with it."""
+        return None
 
     def state(self, weight: Weight) -> dict[str, Placed]:
         """This rank's part of each state tensor but the step counter, by its name."""

@@ -4,14 +4,18 @@ Its own optimizers call the torch optimizer once for each parameter group, and n
 overflow, so the engine's step is what counts.
 """
 
+import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
-from distprobe.probe.model import zero
 from distprobe.probe.model.optimizers import innermost
+from distprobe.probe.step.update import Storage
 from distprobe.probe.trainers.adapter import Adapter, Target, Watcher, Watching
+from distprobe.probe.trainers.deepspeed_storage import EngineStorage, storage_class
+from distprobe.probe.trainers.master_weights import stepping_in_parts
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
@@ -19,6 +23,21 @@ _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 def _trains(engine: Any) -> bool:
     """An engine that only shards a frozen model has no torch optimizer."""
     return isinstance(innermost(engine.optimizer), torch.optim.Optimizer)
+
+
+def _loss_scale(engine: Any) -> float | None:
+    """The scale of DeepSpeed's own fp16 scaler."""
+    if not engine.fp16_enabled():
+        return None
+    return float(getattr(engine.optimizer, "loss_scale", None) or engine.optimizer.cur_scale)
+
+
+def _storage(reference: "weakref.ref[Any]", optimizer: Any) -> Storage:
+    wrapper = reference()
+    if wrapper is optimizer:
+        return EngineStorage(optimizer)
+    kind = storage_class(wrapper)
+    return Storage(optimizer) if kind is None else kind(optimizer, wrapper)
 
 
 class DeepSpeed(Adapter):
@@ -32,26 +51,41 @@ class DeepSpeed(Adapter):
         }
 
     def _announce(self, engine: Any) -> None:
-        if _trains(engine):
-            self.events.step_comes(engine.module, engine.global_steps, zero.loss_scale(engine))
+        if not _trains(engine):
+            return
+        wrapper = engine.optimizer
+        self.events.step_comes(engine.module, engine.global_steps, _loss_scale(engine))
+        self.events.keeps(
+            engine.module, innermost(wrapper), partial(_storage, weakref.ref(wrapper))
+        )
+        if getattr(wrapper, "swap_optimizer", False):
+            self.events.warn(
+                "nvme",
+                "DeepSpeed keeps gradients and optimizer state on NVMe, where they are not read: "
+                "grads has rows, but unclipped_grads, optimizer and stop_on_nan see only what is "
+                "in memory",
+            )
 
     def _forward(self, engine: Any, /, *_: Any, **__: Any) -> Watching:
         self._announce(engine)
         yield
 
-    def _backward(self, engine: Any, loss: Any, *_: Any, **options: Any) -> Watching:
+    def _backward(
+        self, engine: Any, loss: Any, retain_graph: Any = None, scale_wrt_gas: Any = True, **_: Any
+    ) -> Watching:
         self._announce(engine)
-        summed = not options.get("scale_wrt_gas", True)
-        self.events.loss(engine.module, loss, self.source, summed=summed)
+        self.events.loss(engine.module, loss, self.source, summed=not scale_wrt_gas)
         yield
 
     def _step(self, engine: Any, *_: Any, **__: Any) -> Watching:
+        self._announce(engine)
         # For a script that calls `loss.backward()` itself.
         self.events.backwards_are_averaged()
         optimizer = innermost(engine.optimizer)
+        self.events.gradients_reduced(optimizer)
         if optimizer is engine.optimizer:
             # A bare torch optimizer steps once, after the engine has clipped.
             yield
             return
-        with self.events.updating(engine.module, optimizer, still_scaled=True):
+        with stepping_in_parts(self.events, engine.module, optimizer):
             yield
