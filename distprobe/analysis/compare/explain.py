@@ -27,6 +27,10 @@ _GRADUAL = (
     "the runs drifted apart gradually, as rounding alone makes them do in time; "
     "the early steps say more about whether they compute the same thing"
 )
+_TRANSPOSED = (
+    "the runs store {name} transposed, so such weights are compared only by the statistics that "
+    "do not depend on the order of their values"
+)
 _SIDE_VALUE = (
     "the logged value {name} differs from step {step}, and does not count: the tensors agree"
 )
@@ -39,7 +43,7 @@ def _known(value: float) -> float | None:
 def _message(row: Rows) -> str:
     if row.absent_a or row.absent_b:
         return f"it has no gradient in {'A' if row.absent_a else 'B'}"
-    if row.resized or not row.same_shape:
+    if row.resized or not (row.same_shape or row.transposed):
         return "its shape differs"
     for word, a, b in (("NaN", row.nan_a, row.nan_b), ("Inf", row.inf_a, row.inf_b)):
         if (a == 0) != (b == 0):
@@ -60,6 +64,8 @@ def _message(row: Rows) -> str:
     if row.distance > 0.1 and row.gap < 1e-6 and abs(row.mean_a - row.mean_b) < 1e-6 * row.rms_a:
         if row.cosine > -0.999:
             return "its statistics agree, so it holds the same values in another order"
+    if row.transposed:
+        return f"it is stored transposed, and differs by at least {row.distance:.2g} of its size"
     least = "at least " if row.bounded else ""
     if not row.distance:
         return "its bits differ" if not row.bounded else "it is not known to be equal"
@@ -94,7 +100,9 @@ def step_remarks(
         a, b = (f"{lr:.7g}".replace("nan", "none") for lr in (rows.lr_a[index], rows.lr_b[index]))
         name = pairs[rows.id[index]].label
         yield "lr", f"the learning rate differs from step {step}: {a} in A and {b} in B ({name})"
-    if (rows.bounded & (judged.status > POOLED)).any():
+    for index in np.flatnonzero(rows.transposed)[:1]:
+        yield "transposed", _TRANSPOSED.format(name=pairs[rows.id[index]].label)
+    if (rows.bounded & ~rows.transposed & (judged.status > POOLED)).any():
         yield "bounded", _BOUNDED
     if judged.late:
         yield "late", _LATE.format(step=step)

@@ -21,10 +21,17 @@ WITH a AS MATERIALIZED (
         -- A sum of unreduced terms has a sketch and no statistics.
         coalesce(a.l2, sqrt(a.sketch_squares), 0) AS l2_a,
         coalesce(b.l2, sqrt(b.sketch_squares), 0) AS l2_b,
-        greatest(l2_a, l2_b) AS l2
+        greatest(l2_a, l2_b) AS l2,
+        -- A port may store a weight with its dimensions in another order. A square one shows that
+        -- only by belonging to another class of module, and by an unrelated sketch.
+        (NOT a.per_batch AND list_sort(a.global_shape) = list_sort(b.global_shape) AND (
+            NOT same_shape OR len(a.global_shape) = 2 AND a.global_shape[1] = a.global_shape[2]
+                AND a.module_type != b.module_type AND raw > greatest(l2_a, l2_b) / 2
+        )) IS TRUE AS transposed
     FROM a JOIN b USING (id, step)
 ), angles AS (
-    SELECT *, (isfinite(raw) AND isfinite(l2) AND least(l2_a, l2_b) > 0) IS TRUE AS sketched,
+    SELECT *, (isfinite(raw) AND isfinite(l2) AND least(l2_a, l2_b) > 0) IS TRUE
+            AND NOT transposed AS sketched,
         -- The squared distance between the two, each scaled to length 1. The norms are known
         -- exactly, so only the angle carries the sketch's error.
         least(4, greatest(0,
@@ -56,7 +63,7 @@ WITH a AS MATERIALIZED (
     FROM angles
 )
 SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same_split, same_shape,
-    resized, a.role, a.setup = b.setup AS same_setup,
+    resized, transposed, a.role, a.setup = b.setup AS same_setup,
     a.numel IS NULL AS absent_a, b.numel IS NULL AS absent_b,
     a.per_batch OR a.pooled_ranks > 1 AS per_batch,
     a.pooled_ranks <= a.dp_size AS whole_per_rank,

@@ -191,3 +191,21 @@ def test_a_logged_scalar_counts_only_where_there_are_no_gradients(compare):
     comparison = compare([*a, row(X)], [*b, row(X)])
     assert comparison.verdict == "close"
     assert "the logged value time differs from step 0" in comparison.notes[0]
+
+
+@pytest.mark.parametrize("values", [X, X[:5]], ids=["oblong", "square"])
+def test_a_transposed_weight_is_no_divergence_unless_its_values_differ(compare, values):
+    def weight(values, module_type):
+        return [row(values.copy(), kind="param", module_type=module_type)]
+
+    original = weight(values, "Conv1D")
+    comparison = compare(original, weight(values.T, "Linear"))
+    assert comparison.verdict == "close"
+    assert ["store w transposed" in note for note in comparison.notes] == [True]
+    first = compare(original, weight(1.01 * values.T, "Linear")).first
+    assert first.distance == pytest.approx(0.01, rel=0.02) and "transposed" in first.message
+
+
+def test_a_square_weight_that_one_class_holds_transposed_diverges(compare):
+    a, b = ([row(x.copy(), kind="param", module_type="Linear")] for x in (X[:5], X[:5].T))
+    assert "in another order" in compare(a, b).first.message
