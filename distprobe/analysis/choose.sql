@@ -23,9 +23,8 @@ CREATE TABLE tensors AS
 SELECT row_number() OVER ()::INTEGER AS id, attempt, step, kind, name, slot, first_rank,
     min(seq) AS seq, agreed(module_type) AS module_type, agreed(compute_dtype) AS compute_dtype,
     agreed(layout) AS layout, agreed(dp_size) AS dp_size, agreed(loss_scale) AS loss_scale,
-    agreed(lr) AS lr, agreed(eps) AS eps, max(call) AS last_call,
-    -- A second save to one path replaces the first.
-    CASE WHEN kind = 'saved_param' THEN max(call) ELSE min(call) END AS first_call
+    agreed(lr) AS lr, agreed(eps) AS eps, min(call) AS first_call,
+    CASE WHEN kind = 'saved_param' THEN min(call) ELSE max(call) END AS last_call
 FROM shards
 GROUP BY attempt, step, kind, name, slot, first_rank;
 
@@ -38,8 +37,14 @@ SELECT row_id, id, rank, call, shard, n_shards, n_replicas, numel, mean, std, rm
     CASE WHEN t.layout IN ('global', 'partial') THEN -1 ELSE rank END AS owner,
     -- A complex element counts as two values.
     list_product(list_append(global_shape, 1))::BIGINT << (dtype LIKE 'complex%')::INTEGER AS global_numel
-FROM shards JOIN tensors t USING (attempt, step, kind, name, slot, first_rank)
-WHERE call >= first_call;
+FROM shards JOIN tensors t USING (attempt, step, kind, name, slot, first_rank);
+
+-- A rank's second save to one path replaces its first. Other ranks may have saved only once.
+DELETE FROM held WHERE row_id IN (
+    SELECT row_id FROM held SEMI JOIN (FROM tensors WHERE kind = 'saved_param') USING (id)
+    QUALIFY call < max(call) OVER (PARTITION BY id, rank)
+);
+UPDATE held SET call = first_call FROM tensors t WHERE held.id = t.id AND kind = 'saved_param';
 
 -- A row that two different files hold counts once.
 DELETE FROM held WHERE row_id IN (

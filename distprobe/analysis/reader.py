@@ -46,9 +46,11 @@ def _without_stale_matches(query: str, changed: dict[str, str]) -> str:
         return query
     cases = " ".join(f"WHEN {literal(k)} THEN {literal(v)}" for k, v in changed.items())
     reason = f"CASE checkpoint {cases} END"
+    stale = f"coalesce(matches_live, weights_step IS NOT NULL) AND {reason} IS NOT NULL"
     return (
-        f"SELECT * REPLACE (if(matches_live AND {reason} IS NOT NULL, NULL, matches_live)"
-        f" AS matches_live, if(matches_live, {reason}, unmatched) AS unmatched) FROM ({query})"
+        f"SELECT * REPLACE (if({stale}, NULL, matches_live) AS matches_live,"
+        f" if({stale}, NULL, weights_step) AS weights_step,"
+        f" if({stale}, {reason}, unmatched) AS unmatched) FROM ({query})"
     )
 
 
@@ -101,8 +103,10 @@ class Reader:
     def unchecked_checkpoints(self) -> list[str]:
         """The paths that were saved to, or changed, since `distprobe merge` last read them."""
         found = self.sql(
-            "SELECT slot FROM summary s ANTI JOIN checkpoints c"
-            " ON (c.checkpoint, c.attempt, c.step) = (s.slot, s.attempt, s.step)"
+            "SELECT slot FROM summary s"
+            " ANTI JOIN (SELECT DISTINCT checkpoint, saved_as, attempt, step FROM checkpoints) c"
+            " ON (c.attempt, c.step) = (s.attempt, s.step)"
+            " AND starts_with(s.slot || '/', coalesce(c.saved_as, c.checkpoint) || '/')"
             " WHERE kind = 'saved_param' GROUP BY slot ORDER BY min((attempt, step)), slot"
         )
         return list(dict.fromkeys([*found["slot"].to_pylist(), *self._changed]))

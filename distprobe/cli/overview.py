@@ -9,7 +9,7 @@ from distprobe.analysis.coverage import Coverage, RankCoverage
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.reader import Reader
 from distprobe.cli.output import WIDTH, number, printable, say
-from distprobe.format.wording import count, numbered, shell_path
+from distprobe.format.wording import count, numbered, shell_path, some, weights_of_step
 
 _MOST_LINES = 8
 
@@ -104,12 +104,22 @@ def _warnings(coverage: Coverage) -> Iterator[Line]:
         yield Line("warning", f"{numbered('rank', ranks)}: {warning}", True)
 
 
+# How many of the latest saves get a line on whose weights they hold.
+_MAX_HOLDS = 5
+
+
 def _checkpoints(run: Reader) -> Iterator[Line]:
     checked = run.sql(read_sql("checked")).to_pylist()
-    if sound := [c for c in checked if c["n_match"] == c["n"]]:
+    # Where the run has one model, a save that matches needs no word on whose weights it holds.
+    several = len({held["model"] for c in checked for held in c["holds"] or ()}) > 1
+    known = [c for c in checked if not (c["n_differ"] or c["n_unchecked"])]
+    if sound := [c for c in known if c["n_match"] == c["n"]]:
         names = sound[0]["checkpoint"] if len(sound) == 1 else f"{len(sound)} checkpoints"
         verb = "matches" if len(sound) == 1 else "match"
         yield Line("checkpoints", f"{names} {verb} the live weights")
+    for c in [c for c in known if c["holds"] and (several or c["n_match"] < c["n"])][-_MAX_HOLDS:]:
+        holds = [weights_of_step(held["step"], held["model"]) for held in c["holds"]]
+        yield Line("checkpoints", f"{c['checkpoint']} (step {c['step']}) holds {some(holds)}")
     for c in checked:
         place = f"{c['checkpoint']} (step {c['step']})"
         if c["damaged"]:
@@ -117,8 +127,8 @@ def _checkpoints(run: Reader) -> Iterator[Line]:
         if c["n_differ"]:
             text = f"{c['n_differ']} of {count(c['n'], 'tensor')}, first {c['first_differing']}"
             yield Line("checkpoints", f"{place} DIFFERS from the live weights in {text}", True)
-        elif c["n_match"] < c["n"] and not c["damaged"]:
-            text = f"{c['n_match']} match, {c['n'] - c['n_match']} " if c["n_match"] else ""
+        elif c["n_unchecked"] and not c["damaged"]:
+            text = f"{c['n_match']} match, {c['n_unchecked']} " if c["n_match"] else ""
             yield Line("checkpoints", f"{place}: {text}not compared: {c['unmatched']}")
     if unchecked := run.unchecked_checkpoints():
         names = unchecked[0] if len(unchecked) == 1 else f"{len(unchecked)} checkpoints"

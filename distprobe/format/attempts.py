@@ -32,6 +32,15 @@ class AttemptRecord:
     slurm: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Move:
+    """A rename of a saved file or of a folder around it, with paths as the run names them."""
+
+    time: float
+    source: str
+    target: str
+
+
 @dataclass
 class RankRecord:
     """`attempts/NNNN/rank-NNNNN.json`: one rank's plan, rewritten as the rank goes on."""
@@ -62,6 +71,10 @@ class RankRecord:
     # Where the rows named `loss` come from: "log" for the job's own calls, the name of a trainer,
     # or "backward". It is empty if there are none.
     loss_source: str = ""
+    # The renames of what this rank saved, oldest first.
+    moves: list[Move] = field(default_factory=list)
+    # The paths of asynchronous saves that are still being written, or that failed.
+    unfinished_saves: list[str] = field(default_factory=list)
     rows_written: int = 0
     rows_dropped: int = 0
     warnings: list[str] = field(default_factory=list)

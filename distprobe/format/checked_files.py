@@ -17,6 +17,9 @@ from distprobe.format.typed import typed
 FOOTER_KEY = b"distprobe.checked_files"
 # Copying a run changes its files' times. Up to this many bytes are hashed again to see through it.
 MAX_REHASHED = 1 << 28
+# The reasons in `unmatched` for a save whose files no merge can read any more.
+SAVED_AGAIN = "the job saved to this path again later"
+GONE = "it was gone before a merge could read it"
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def read_checked_files(table: pq.ParquetFile, root: Path) -> dict[str, tuple[Che
         return typed(dict[str, tuple[CheckedFile, ...]], json.loads(listed), "the checked files")
     found: dict[str, set[CheckedFile]] = {}
     for row in table.read(["checkpoint", "file", "file_sha256", "matches_live"]).to_pylist():
-        if row["matches_live"]:
+        if row["matches_live"] and None not in row.values():
             saved = Path(row["checkpoint"])
             folder = saved.parent if (root / saved).is_file() else saved
             file = CheckedFile(str(folder / row["file"]), row["file_sha256"])

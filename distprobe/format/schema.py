@@ -50,6 +50,12 @@ SHARDS = pa.schema(
         ("md5", pa.string()),
         ("error_ratio", pa.float64()),
         ("worst_index", _SHAPE),
+        ("saved_from", pa.string()),
+        ("saved_copy", pa.bool_()),
+        ("saved_files", pa.list_(pa.string())),
+        ("weights_step", pa.int64()),
+        ("earlier_steps", pa.list_(pa.int64())),
+        ("earlier_fingerprints", pa.list_(pa.string())),
     ]
 )
 
@@ -84,6 +90,10 @@ CHECKPOINTS = pa.schema(
         *(STATISTICS.field(name) for name in ("n_nan", "n_inf", "l2", "fingerprint")),
         ("matches_live", pa.bool_()),
         ("unmatched", pa.string()),
+        ("is_weight", pa.bool_()),
+        *((name, pa.string()) for name in ("live_name", "model")),
+        ("weights_step", pa.int64()),
+        ("saved_as", pa.string()),
     ]
 )
 

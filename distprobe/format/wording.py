@@ -38,3 +38,9 @@ def as_argument(path: str | Path) -> str:
 def shell_path(path: str | Path) -> str:
     """`path` as one would type it here."""
     return shlex.quote(as_argument(path))
+
+
+def weights_of_step(step: int, model: str | None = None) -> str:
+    """What to call the weights that had `step`'s update. Before the first, that is -1."""
+    when = "from before training" if step < 0 else f"of step {step}"
+    return f"{model}'s weights {when}" if model else f"the weights {when}"

@@ -20,7 +20,7 @@ from distprobe.probe.discovery.watch import Discovery
 from distprobe.probe.journal import Journal
 from distprobe.probe.launch import current_launch, is_loader_worker, restart_count
 from distprobe.probe.link import TrainerLink
-from distprobe.probe.model.inspection import Model, inspect_model
+from distprobe.probe.model.inspection import inspect_model
 from distprobe.probe.model.matching import list_names, require_matches
 from distprobe.probe.model.optimizers import innermost
 from distprobe.probe.model.surroundings import ModuleRegistry
@@ -60,7 +60,7 @@ class Probe:
         finder = self._discovery or Successors(
             self._session, self._registry, is_newest=lambda: _open[-1] is self
         )
-        self._link = TrainerLink(self._session, finder, self._trainer_saved)
+        self._link = TrainerLink(self._session, finder)
         self._adapters = [adapter(self._link, rank) for rank, adapter in enumerate(ADAPTERS)]
         _open.append(self)
         self._forget_exit = at_exit(self._close)
@@ -127,10 +127,9 @@ class Probe:
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Record the weights that were just saved to `path`. Call it on every rank."""
         if not self._closed:
-            self._session().errors.guarded("record a checkpoint", self._journal.checkpoint)(path)
-
-    def _trainer_saved(self, path: Any, model: Model) -> None:
-        self._journal.checkpoint(path, model)
+            errors, saves = self._session().errors, self._link.saves
+            assert saves is not None
+            errors.guarded("record a checkpoint", saves.checkpoint)(path)
 
     def scope(
         self, module: nn.Module, name: str, tensors: bool = False

@@ -1,13 +1,9 @@
-"""What the job itself tells a probe: values to log, and checkpoints that it has saved."""
+"""Records the values that the job logs with `probe.log`."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from distprobe.probe.collectors.state import saved_items
-from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import Layout, is_dtensor, local_values
 from distprobe.probe.output.rows import Item, Step
 from distprobe.probe.session import Session
@@ -45,17 +41,3 @@ class Journal:
                 "log its full_tensor() instead",
             )
         session.rows.record("logged", [Item(name, local_values(value), layout)])
-
-    def checkpoint(self, path: str | os.PathLike[str], trainers: Model | None = None) -> None:
-        """Record the weights of the model that a trainer saved, or else of all that are in use."""
-        session, catalog = self._session, self._session.catalog
-        catalog.preview()
-        if session.clock.n_ended:
-            catalog.refresh(thorough=True)
-        label = session.output.folder.label(Path(path).expanduser())
-        keys = (
-            [trainers.key] if trainers else [k for k in catalog.models if k not in catalog.resting]
-        )
-        for key in keys:
-            session.rows.record("saved_param", saved_items(catalog.models[key], label))
-        session.rows.flush()

@@ -11,6 +11,7 @@ from distprobe.probe import torch_private
 from distprobe.probe.hooks.nested import tensors_in
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.wrappers import unwrap
+from distprobe.probe.saves.recording import Saves
 from distprobe.probe.session import Session
 from distprobe.probe.step.clock import Phase
 from distprobe.probe.step.losses import Source
@@ -30,21 +31,17 @@ class TrainerLink:
     A script's session starts only once it trains, so until then `session` is None.
     """
 
-    def __init__(
-        self,
-        start: Callable[[], Session],
-        finder: Finder,
-        checkpoint: Callable[[Any, Model], None],
-    ) -> None:
+    def __init__(self, start: Callable[[], Session], finder: Finder) -> None:
         self.session: Session | None = None
-        self._start, self._finder, self._checkpoint = start, finder, checkpoint
+        self.saves: Saves | None = None
+        self._start, self._finder = start, finder
         # The key of the probe's model that each trainer's model is, holds or is a part of.
         self._keys: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._in_trainers_update = False
         self._early_warnings: dict[str, str] = {}
 
     def started(self, session: Session) -> None:
-        self.session = session
+        self.session, self.saves = session, Saves(session)
         for topic, message in self._early_warnings.items():
             session.errors.warn(topic, message)
 
@@ -139,6 +136,8 @@ class TrainerLink:
     def before_update(self, optimizer: Any, still_scaled: bool) -> None:
         if self.session is not None:
             self.session.before_update(optimizer, still_scaled)
+        if self.saves is not None:
+            self.saves.before_update(optimizer)
 
     def after_update(self, optimizer: Any) -> None:
         if self.session is not None:
@@ -153,7 +152,7 @@ class TrainerLink:
             return
         session = found[0]
         session.catalog.add_optimizer(optimizer)
-        session.before_update(optimizer, still_scaled)
+        self.before_update(optimizer, still_scaled)
         self._in_trainers_update = True
         try:
             yield
@@ -166,5 +165,5 @@ class TrainerLink:
             self.session.applying(stepping, factor)
 
     def saved(self, model: nn.Module, path: Any) -> None:
-        if found := self._find(model):
-            self._checkpoint(path, found[1])
+        if self.saves is not None and (found := self._find(model)):
+            self.saves.checkpoint(path, found[1])

@@ -106,6 +106,8 @@ def held(tensors, step=1, label="ckpt", **fields):
             "global_shape": list(tensor.shape),
             "layout": "global",
             "fingerprints": [tensor_stats(tensor).fingerprint],
+            "l2": tensor_stats(tensor).l2,
+            **dict.fromkeys(("saved_from", "saved_copy", "saved_files", "weights_step", "earlier")),
             **fields,
         }
         for name, tensor in tensors.items()

@@ -10,7 +10,7 @@ from distprobe.analysis.diagnose.ranks.missing import MISSING_RANK
 from distprobe.analysis.diagnose.ranks.outliers import OUTLIER_RANK
 from distprobe.analysis.diagnose.ranks.reduction import BAD_REDUCTION, STALE_GRADS
 from distprobe.analysis.diagnose.ranks.replicas import REPLICA_DRIFT, UNSYNCED_GRADS
-from distprobe.analysis.diagnose.restarts.checkpoints import CHECKPOINT_MISMATCH
+from distprobe.analysis.diagnose.restarts.checkpoints import CHECKPOINT_MISMATCH, UNCHECKED_WEIGHTS
 from distprobe.analysis.diagnose.restarts.resume import BAD_RESUME
 from distprobe.analysis.diagnose.training.data import DUPLICATE_DATA, REPLAYED_DATA
 from distprobe.analysis.diagnose.training.initialisation import IDENTICAL_INIT
@@ -37,4 +37,5 @@ RULES: tuple[Rule, ...] = (
     SPIKE,
     NO_GRADIENT,
     IDENTICAL_INIT,
+    UNCHECKED_WEIGHTS,
 )

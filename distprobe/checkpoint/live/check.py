@@ -6,25 +6,33 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distprobe.checkpoint.live.names import LiveTensor, map_names
+from distprobe.checkpoint.live.content import FingerprintAt
+from distprobe.checkpoint.live.held import Live, live_tensors
+from distprobe.checkpoint.live.saves import Save, find_saves
+from distprobe.checkpoint.live.verdicts import judge_tensors
 from distprobe.checkpoint.manifest.hashing import hash_checkpoint
 from distprobe.checkpoint.manifest.records import (
     CheckpointRecord,
-    TensorRecord,
     manifest_json,
     read_manifest,
 )
-from distprobe.checkpoint.read.contents import open_checkpoint
+from distprobe.checkpoint.read.contents import Contents, open_checkpoint
+from distprobe.checkpoint.read.index import shard_set
+from distprobe.checkpoint.read.listing import list_files
+from distprobe.checkpoint.read.stream import chunks
 from distprobe.format.atomic import atomic_path
 from distprobe.format.attempts import read_ranks
 from distprobe.format.checked_files import (
+    GONE,
+    SAVED_AGAIN,
     CheckedFile,
     CheckedFiles,
     as_footer,
@@ -36,11 +44,11 @@ from distprobe.format.folder import RunFolder
 from distprobe.format.schema import CHECKPOINTS
 from distprobe.format.version import footer
 from distprobe.format.wording import count, some
+from distprobe.stats import Piece, Region, StatsOptions, measure
 
 _Row = dict[str, Any]
 _Save = tuple[str, int, int]
-_SAVED_AGAIN = "the job saved to this path again later"
-_GONE = "it was gone before a merge could read it"
+_UNFINISHED = "its asynchronous save had not finished when the probe last wrote its record"
 
 
 def _as_utf8(text: str) -> str:
@@ -57,35 +65,9 @@ def _earlier_check(
     with unreadable, folder.checkpoint_table.open("rb") as file:
         table = pq.ParquetFile(file)
         for row in table.read().to_pylist():
-            rows[row["checkpoint"], row["attempt"], row["step"]].append(row)
+            rows[row.get("saved_as") or row["checkpoint"], row["attempt"], row["step"]].append(row)
         checked = read_checked_files(table, folder.root)
     return rows, checked
-
-
-def _match_live(
-    tensor: TensorRecord, held: list[LiveTensor], copies: int
-) -> tuple[bool | None, str | None]:
-    """Compare a saved tensor with the live ones that map to it. Returns True or False, or None
-    and the reason why they cannot be compared. `copies` counts the files that hold its name.
-    """
-    fitting = [one for one in held if one.fits(tensor)]
-    same = [one for one in fitting if one.dtype == tensor.dtype]
-    if not held:
-        return None, "no live name maps to this tensor"
-    if tensor.piece:
-        return None, "the file holds one rank's piece of the tensor"
-    if any(tensor.fingerprint in one.fingerprints for one in same):
-        return True, None
-    if all(one.dtype != tensor.dtype for one in fitting or held):
-        return (
-            None,
-            f"the file holds {tensor.dtype} and the ranks held {(fitting or held)[0].dtype}",
-        )
-    if not all(one.fingerprints for one in same or held):
-        return None, "not every piece was recorded; call probe.checkpoint on every rank"
-    if not fitting and (copies > 1 or len(held) > 1 or held[0].layout != "global"):
-        return None, "the file or the ranks hold a piece whose place in the tensor is not known"
-    return False, None
 
 
 def _write_manifest(folder: RunFolder, record: CheckpointRecord) -> None:
@@ -101,17 +83,43 @@ def _write_manifest(folder: RunFolder, record: CheckpointRecord) -> None:
         temporary.write_text(manifest_json([record]), encoding="utf-8")
 
 
-def _hash(folder: RunFolder, label: str) -> tuple[CheckpointRecord | None, tuple[CheckedFile, ...]]:
+def _open(folder: RunFolder, save: Save) -> Contents | None:
+    """The save's files, or None if they are gone."""
+    path = folder.root / save.path
+    if not os.path.lexists(path):
+        return None
+    others = []
+    if (written := save.files) is not None and path.is_dir():
+        # A model's folder often holds older checkpoints and logs too.
+        own = {Path(file) for file in written}
+        sets = {Path(shard_set(file)) for file in written} - own
+        # With a variant such as fp16, the index is model.safetensors.index.fp16.json.
+        own |= {
+            index.relative_to(path)
+            for whole in sets
+            for index in (path / whole.parent).glob("*.index*.json")
+            if sorted(index.name.split(".")) == sorted([*whole.name.split("."), "index", "json"])
+        }
+        others = [
+            file
+            for name, file in list_files(path).files.items()
+            if own.isdisjoint((Path(name), *Path(name).parents))
+        ]
+    contents = open_checkpoint(path, without=others)
+    if others:
+        names = {str(file.relative_to(contents.root)) for file in others}
+        contents.problems = [p for p in contents.problems if p.path not in names]
+    return contents if contents.files or contents.problems else None
+
+
+def _hash(
+    folder: RunFolder, label: str, contents: Contents
+) -> tuple[CheckpointRecord, tuple[CheckedFile, ...]]:
     """Hash the checkpoint again, even if its sizes and times are unchanged.
 
-    Returns its record, which is None if it is gone, and its files of tensors.
+    Returns its record, and its files of tensors.
     """
     path = folder.root / label
-    if not os.path.lexists(path):
-        return None, ()
-    contents = open_checkpoint(path)
-    if not contents.files and not contents.problems:
-        return None, ()
     statuses = {name: file_status(file) for name, file in contents.files.items()}
     record = hash_checkpoint(contents, label)
     root = Path(label) / os.path.relpath(record.root, path) if path.is_dir() else Path(label).parent
@@ -129,34 +137,43 @@ def _was_pruned(record: CheckpointRecord, earlier: list[_Row]) -> bool:
     return bool(earlier) and not (record.tensors or record.problems or remaining)
 
 
+def _fingerprints_at(contents: Contents, record: CheckpointRecord) -> FingerprintAt:
+    stored = {(tensor.part, tensor.name): tensor for tensor in contents.tensors}
+    options = StatsOptions(histogram=False, sketch=0)
+
+    @cache
+    def fingerprint_at(number: int, start: int) -> int:
+        tensor, total = record.tensors[number], 0
+        for chunk in chunks(stored[tensor.part, tensor.name]):
+            region = Region((start + len(chunk),), (((start, len(chunk)),),))
+            total += int(measure(Piece(chunk, region), options).fingerprint, 16)
+            start += len(chunk)
+        return total
+
+    return fingerprint_at
+
+
 def _check(
-    record: CheckpointRecord, live: Mapping[str, list[LiveTensor]], aliases: Mapping[str, str]
+    contents: Contents, record: CheckpointRecord, live: Live, aliases: Mapping[str, str]
 ) -> tuple[list[_Row], list[str]]:
     """A row for each tensor and each unreadable file, and what the user should be told."""
     known = {**{alias: live[name] for alias, name in aliases.items() if name in live}, **live}
-    mapped = map_names(record.tensors, known)
+    verdicts, found = judge_tensors(record.tensors, known, _fingerprints_at(contents, record))
     hashes = {file.path: file.sha256 for file in record.files}
-    copies = defaultdict(set)
-    for tensor in record.tensors:
-        copies[tensor.name].add(tensor.file)
     arrays = {file.path for file in record.files if file.format == "numpy"}
     rows = []
-    for number, tensor in enumerate(record.tensors):
-        held = known[mapped[number]] if number in mapped else []
+    for tensor, verdict in zip(record.tensors, verdicts, strict=True):
         # Sound optimizer state or metrics in an .npz say nothing of whether the weights match.
-        if tensor.file in arrays and not (held or tensor.weight or tensor.n_nan or tensor.n_inf):
-            continue
-        matches, reason = _match_live(tensor, held, len(copies[tensor.name]))
+        if tensor.file in arrays:
+            if not (verdict.live_name or tensor.weight or tensor.n_nan or tensor.n_inf):
+                continue
         measured = {k: getattr(tensor, k) for k in CHECKPOINTS.names if hasattr(tensor, k)}
-        rows.append(
-            {**measured, "tensor": tensor.name, "matches_live": matches, "unmatched": reason}
-        )
+        rows.append({**measured, "tensor": tensor.name, **asdict(verdict)})
     notes = [f"{problem.problem}: {problem}" for problem in record.problems[:5]]
     for problem in record.problems:
         kind = "damaged" if problem.severity == "error" else "not read"
         reason = f"{kind} ({problem.problem}): {problem.message}"
         rows.append({"file": problem.path, "unmatched": reason})
-    found = {aliases.get(name, name) for name in mapped.values()} | set(mapped.values())
     adapter = any("adapter" in tensor.file or "lora_" in tensor.name for tensor in record.tensors)
     if not rows:
         rows.append({"unmatched": "the checkpoint holds no tensors in a format that can be read"})
@@ -166,26 +183,21 @@ def _check(
     return [{**row, "file_sha256": hashes.get(row.get("file", ""))} for row in rows], notes
 
 
-def _live_tensors(saved: pa.Table) -> dict[str, list[LiveTensor]]:
-    live = defaultdict(list)
-    for row in saved.to_pylist():
-        shape, fingerprints = tuple(row["global_shape"] or ()), tuple(row["fingerprints"] or ())
-        live[row["name"]].append(LiveTensor(row["dtype"], shape, row["layout"], fingerprints))
-    return dict(live)
-
-
 def _superseded(earlier: list[_Row], current: list[_Row]) -> list[_Row]:
     """Rows for a save that was overwritten. What is in the file now does not describe it."""
-    rows = earlier or [{k: row.get(k) for k in ("file", "tensor")} for row in current]
-    return [{**row, "matches_live": None, "unmatched": _SAVED_AGAIN} for row in rows]
+    rows = earlier or [{k: row.get(k) for k in ("file", "tensor")} for row in current] or [{}]
+    return [
+        row | {"matches_live": None, "weights_step": None, "unmatched": SAVED_AGAIN} for row in rows
+    ]
 
 
 def _write_table(
     folder: RunFolder, rows: Mapping[_Save, list[_Row]], checked: CheckedFiles
 ) -> None:
     flat = [
-        {k: _as_utf8(v) if isinstance(v, str) else v for k, v in row.items()}
-        | {"checkpoint": label, "attempt": attempt, "step": step}
+        {"checkpoint": label}
+        | {k: _as_utf8(v) if isinstance(v, str) else v for k, v in row.items()}
+        | {"saved_as": label, "attempt": attempt, "step": step}
         for label, attempt, step in sorted(rows, key=lambda save: (*save[1:], save[0]))
         for row in rows[label, attempt, step]
     ]
@@ -195,43 +207,48 @@ def _write_table(
         pq.write_table(table, file, compression="zstd")
 
 
+def _is_fault(row: _Row) -> bool:
+    return row.get("matches_live") is False or (row["unmatched"] or "").startswith("damaged")
+
+
 def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
     """Write manifests/ and checkpoints.parquet for the saves in `saved`, and return notes."""
-    places = defaultdict(list)
-    columns = (saved[name].to_pylist() for name in ("checkpoint", "attempt", "step"))
-    for number, save in enumerate(zip(*columns, strict=True)):
-        places[save].append(number)
-    times = {
-        save: max(saved["time"].take(places[save]).cast(pa.int64()).to_pylist()) for save in places
-    }
-    by_path = defaultdict(list)
-    # By time within an attempt: a job that rolls back saves a lower step later.
-    for save in sorted(places, key=lambda save: (save[1], times[save], save[2])):
-        by_path[save[0]].append(save)
-
+    ranks = {n: read_ranks(folder, n) for n in set(saved["attempt"].to_pylist())}
+    saves = find_saves(saved, [rank for own in ranks.values() for rank in own])
+    aliases = {n: {k: v for r in own for k, v in r.aliases.items()} for n, own in ranks.items()}
+    unfinished = {(r.attempt, p) for own in ranks.values() for r in own for p in r.unfinished_saves}
     rows, checked = _earlier_check(folder)
+    standing = {save.path: save for save in saves if not save.overwritten}
     notes = []
-    aliases = {
-        attempt: {k: v for rank in read_ranks(folder, attempt) for k, v in rank.aliases.items()}
-        for attempt in {saves[-1][1] for saves in by_path.values()}
-    }
-    for label, (*overwritten, last) in by_path.items():
+    for label, save in standing.items():
         said: list[str] = []
+        # The files may have had another name at the last merge.
+        for name in {row["checkpoint"] for row in rows[save.key]} - standing.keys():
+            checked.pop(name, None)
         try:
-            record, files = _hash(folder, label)
-            if record and not _was_pruned(record, rows[last]):
+            contents = _open(folder, save)
+            record, files = _hash(folder, label, contents) if contents else (None, ())
+            if contents and record and not _was_pruned(record, rows[save.key]):
                 checked[label] = files
                 _write_manifest(folder, record)
-                rows[last], said = _check(
-                    record, _live_tensors(saved.take(places[last])), aliases[last[1]]
-                )
-            elif not rows[last]:
-                rows[last], said = [{"unmatched": _GONE}], [_GONE]
+                live = live_tensors(save.held.to_pylist())
+                rows[save.key], said = _check(contents, record, live, aliases[save.attempt])
+            elif not rows[save.key]:
+                rows[save.key], said = [{"unmatched": GONE}], [GONE]
         except (InputError, OSError, MemoryError) as error:
             reason = f"it could not be checked: {str(error) or 'out of memory'}"
-            rows[last], said = [{"unmatched": reason}], [reason]
-        for save in overwritten:
-            rows[save] = _superseded(rows[save], rows[last])
+            rows[save.key], said = [{"unmatched": reason}], [reason]
+        if any(
+            attempt == save.attempt and Path(path).is_relative_to(save.saved_as)
+            for attempt, path in unfinished
+        ) and any(map(_is_fault, rows[save.key])):
+            rows[save.key], said = [{"unmatched": _UNFINISHED}], [_UNFINISHED]
         notes += [f"checkpoint {label}: {note}" for note in said]
+    for save in saves:
+        if save.overwritten:
+            current = rows[standing[save.path].key] if save.path in standing else []
+            rows[save.key] = _superseded(rows[save.key], current)
+    for save in saves:
+        rows[save.key] = [{**row, "checkpoint": save.path} for row in rows[save.key]]
     _write_table(folder, rows, checked)
     return notes

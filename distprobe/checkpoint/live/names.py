@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from distprobe.checkpoint.live.held import LiveTensor
 from distprobe.checkpoint.manifest.records import TensorRecord
 from distprobe.checkpoint.read.pieces import without_rank_number
 from distprobe.checkpoint.read.roles import (
@@ -28,20 +29,6 @@ from distprobe.format.names import unwrapped
 _MAX_SHARED_SUFFIX = 64
 # PEFT saves one adapter at a time, and drops its name.
 _ADAPTER = re.compile(r"(?<=\.)(lora_\w+|ia3_l|modules_to_save)\.(?!weight$|bias$)([^.]+)")
-
-
-@dataclass(frozen=True)
-class LiveTensor:
-    """A tensor that one pipeline stage held at a save."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    layout: str
-    fingerprints: tuple[str, ...]
-
-    def fits(self, tensor: TensorRecord) -> bool:
-        # FSDP1 may know a parameter only as flat.
-        return self.shape in (tensor.shape, (tensor.numel,))
 
 
 @dataclass(frozen=True)

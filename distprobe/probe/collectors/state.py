@@ -19,11 +19,11 @@ def _values(weights: Iterable[Weight], slot: str = "") -> list[Item]:
     return [Item(w.name, *value, slot, w.module_type) for w, value in placed if value is not None]
 
 
-def saved_items(model: Model, label: str) -> list[Item]:
+def saved_items(model: Model, label: str, buffers: bool = True) -> list[Item]:
     """Everything that the model's state dict holds, for the checkpoint `label`."""
     items = _values(model.parameters, label)
     for buffer in model.buffers:
-        if buffer.is_saved():
+        if buffers and buffer.is_saved():
             # DDP makes buffers equal as a forward starts. By now each rank has changed its own.
             shared = is_dtensor(buffer.held()) or model.topology.size == 1
             for item in _values([buffer], label):

@@ -2,12 +2,50 @@
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from distprobe.probe.step.losses import Source
 from distprobe.probe.step.update import Storage
+
+
+class SaveEvents(Protocol):
+    """What an adapter can tell of saves that no trainer reports."""
+
+    @property
+    def active(self) -> bool:
+        """Whether training has begun in this process. Until then, saves are passed over."""
+
+    def state_read(self, module: nn.Module, may_be_kept: bool) -> None:
+        """The job asks for a state dict. Outside a save, it may keep a copy to save later."""
+
+    def copied(self, module: nn.Module) -> None:
+        """The job is copying or pickling `module`."""
+
+    def look_at(self, saved: Any) -> list[Any]:
+        """For `written`, the tensors in `saved`, described. Empty if none could be a weight."""
+
+    def written(
+        self,
+        path: Path,
+        handed: Sequence[Any],
+        modules: Sequence[nn.Module] = (),
+        files: list[str] | None = None,
+    ) -> bool:
+        """A save to `path` was given these tensors. Returns whether it holds weights.
+
+        If they tell nothing, as on a rank that writes no file, it is a save of `modules`. `files`
+        are those that this rank wrote, if `path` is a folder that may hold others.
+        """
+
+    def moved(self, source: Path, target: Path) -> None: ...
+
+    def began(self, path: Path) -> None:
+        """The files at `path` are being written in the background, until `finished` is called."""
+
+    def finished(self, path: Path) -> None: ...
 
 
 class TrainerEvents(Protocol):
@@ -74,5 +112,8 @@ class TrainerEvents(Protocol):
         """Within `updating`, the tensors with these ids step by their gradients times `factor`."""
 
     # What it saved
+
+    @property
+    def saves(self) -> SaveEvents | None: ...
 
     def saved(self, model: nn.Module, path: Any) -> None: ...

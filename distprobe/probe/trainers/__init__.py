@@ -5,6 +5,7 @@ from distprobe.probe.trainers.deepspeed import DeepSpeed
 from distprobe.probe.trainers.huggingface import HuggingFace
 from distprobe.probe.trainers.lightning import Lightning
 from distprobe.probe.trainers.pipelining import Pipelining
+from distprobe.probe.trainers.saving import Saving
 
 # A trainer stands before those that it can drive, since its loss is the one that users see.
-ADAPTERS: tuple[type[Adapter], ...] = (HuggingFace, Lightning, DeepSpeed, Pipelining)
+ADAPTERS: tuple[type[Adapter], ...] = (HuggingFace, Lightning, DeepSpeed, Pipelining, Saving)
