@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import sys
 
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -104,3 +106,27 @@ def test_the_checkpoint_check_fails_its_job_for_a_bad_file(cluster, launch, tmp_
     command = ("sbatch", "--parsable", launch / "verify.sbatch", "bad model.safetensors")
     assert cluster.wait(cluster.run(*command, cwd=tmp_path).strip())["ExitCode"] == "1:0"
     assert "non_finite" in logs(tmp_path)
+
+
+# The script maps Slurm's ranks itself, as scripts that are started with srun alone do.
+UNDER_SRUN = """
+import os, torch, torch.distributed as dist
+rank, store = int(os.environ["SLURM_PROCID"]), f"file://{os.getcwd()}/store"
+dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model(torch.tensor([rank + 1.0])).backward()
+optimizer.step()
+dist.barrier()
+dist.destroy_process_group()
+"""
+SRUN = ["srun", "--nodes=2"]
+RUN = [sys.executable, "-m", "distprobe", "run", "+probe=grads", "--"]
+
+
+@pytest.mark.parametrize("launcher", [RUN + SRUN, SRUN + RUN], ids=["run srun", "srun run"])
+def test_distprobe_run_merges_one_run_from_either_side_of_srun(cluster, tmp_path, launcher):
+    cluster.run(*launcher, sys.executable, "-c", UNDER_SRUN, cwd=tmp_path)
+    assert len(list(tmp_path.glob("runs/2*"))) == 1
+    summary = pd.read_parquet(tmp_path / "runs/latest/summary.parquet").query("name == 'weight'")
+    assert summary[["attempt", "mean", "n_ranks"]].values.tolist() == [[0, 1.5, 2]]
