@@ -77,6 +77,9 @@ class Probe:
         """Whether this process may join the run. A forked child inherits the hooks, and may not."""
         return os.getpid() == self._pid and not is_loader_worker()
 
+    def _is_active(self) -> bool:
+        return not self._closed and (self._link.session is not None or self._may_start())
+
     def _open_output(self) -> RankOutput:
         return RankOutput(self._folder, self._settings)
 
@@ -121,12 +124,12 @@ class Probe:
         After `optimizer.step()` that is still the step that it ended, unless `name` was logged
         before that update as well: then the loop has come round, and the next step has begun.
         """
-        if not self._closed:
+        if self._is_active():
             self._session().errors.guarded(f"log {name!r}", self._journal.log)(str(name), value)
 
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Record the weights that were just saved to `path`. Call it on every rank."""
-        if not self._closed:
+        if self._is_active():
             errors, saves = self._session().errors, self._link.saves
             assert saves is not None
             errors.guarded("record a checkpoint", saves.checkpoint)(path)
@@ -139,11 +142,13 @@ class Probe:
         The backward may come after the block. With `tensors`, the whole tensors are saved too.
         """
         check_scope(module, name, tensors)
-        return nullcontext() if self._closed else self._session().scopes.open(module, name, tensors)
+        if not self._is_active():
+            return nullcontext()
+        return self._session().scopes.open(module, name, tensors)
 
     def step(self) -> None:
         """End the current step, in a job that has no optimizer."""
-        if not self._closed:
+        if self._is_active():
             session = self._session()
             session.errors.guarded("end a step", session.end_by_hand)()
 

@@ -25,7 +25,7 @@ MAX_WAITING_BYTES = 4 << 30
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """A tensor on its way to the host. It has arrived once its row's readings have."""
+    """A tensor that is being copied to the host. It is there once its row's statistics are."""
 
     # `tensors`, `directions` or `md5`: the option that asked for it.
     purpose: str

@@ -22,7 +22,8 @@ from distprobe.probe.patching import patch
 _CREDENTIALS = struct.Struct("3i")
 
 _callbacks: list[Callable[[], None]] = []
-_sockets: tuple[socket.socket, socket.socket] | None = None
+# The watcher's end, and the descriptor that the handler writes to.
+_sockets: tuple[socket.socket, int] | None = None
 _forking = threading.local()
 
 
@@ -85,8 +86,9 @@ def _after_fork_in_child() -> None:
     if _callbacks:
         _callbacks.clear()
         _disarm()
-    for end in _sockets or ():
-        end.close()
+    if _sockets:
+        _sockets[0].close()
+        os.close(_sockets[1])
     _sockets = None
     _unblock()
 
@@ -97,11 +99,12 @@ def before_termination(callback: Callable[[], None]) -> Callable[[], None]:
     if not hasattr(socket, "SO_PASSCRED"):
         return lambda: None
     if _sockets is None:
-        receiver, sender = _sockets = socket.socketpair()
+        receiver, sender = socket.socketpair()
         receiver.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         # The job may have called socket.setdefaulttimeout.
         receiver.setblocking(True)
         sender.setblocking(False)
+        _sockets = (receiver, sender.detach())
         threading.Thread(target=_watch, args=[receiver], name="distprobe-term", daemon=True).start()
     _callbacks.append(callback)
     # `signal.signal` calls this, so code that has imported it by name is covered too.

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from distprobe.format.attempts import read_ranks
+from distprobe.format.attempts import read_attempts, read_ranks
 from distprobe.format.folder import open_folder
 from harness.cluster_faults import start, steps_on_disk, training
 from tests.probe.jobs import attach
@@ -44,6 +44,27 @@ def test_a_terminated_child_dies_and_the_job_goes_on(tmp_path):
     assert pipe.recv() == ([-signal.SIGTERM] * 20, True, set())
     process.join()
     assert (process.exitcode, steps_on_disk(tmp_path, 0)) == (0, 20)
+
+
+def forks_before_it_trains(pipe, run_dir):
+    with attach(None, None, run_dir, "grads") as probe:
+        model, _, step = training()
+        if (child := os.fork()) == 0:
+            with probe.scope(model, "all"):
+                step()
+            probe.log("x", 1.0)
+            probe.checkpoint("model.pt")
+            probe.step()
+            os._exit(0)
+        pipe.send((os.waitpid(child, 0)[1], read_attempts(open_folder(run_dir))))
+        step()
+
+
+def test_a_forked_child_opens_no_attempt_whatever_it_calls(tmp_path):
+    process, pipe = start(forks_before_it_trains, tmp_path)
+    assert pipe.recv() == (0, [])
+    process.join()
+    assert steps_on_disk(tmp_path, 0) == 1
 
 
 def swaps_the_handler(pipe, run_dir, how):
