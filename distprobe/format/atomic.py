@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes files atomically, so that a reader sees a whole file or none."""
 
 import json
 import os

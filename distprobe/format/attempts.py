@@ -24,9 +24,9 @@ class AttemptRecord:
     command: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
-    # The ranks that some probe selects, in range syntax. No other rank owes a row.
+    # The ranks that some probe selects, in range syntax. Rows are expected from these only.
     ranks: str = "all"
-    # True if the flight recorder held rows back, so that no rank owes any.
+    # True if the flight recorder held rows back, so that absent rows do not count as missing.
     flight_recorder: bool = False
     # job_id, nodes and restart_count, under Slurm.
     slurm: dict[str, str] = field(default_factory=dict)
@@ -108,7 +108,7 @@ def read_ranks(folder: RunFolder, attempt: int) -> list[RankRecord]:
 
 
 def write_attempt(folder: RunFolder, record: AttemptRecord) -> AttemptRecord | None:
-    """Record an attempt, unless another rank has. Returns the record that stands."""
+    """Record an attempt, unless another rank already has. Returns the record that is on disk."""
     path = folder.attempt(record.attempt) / "attempt.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):

@@ -54,7 +54,7 @@ class RunFolder:
         return self.shards / f"attempt-{attempt:04d}" / f"rank-{rank:05d}"
 
     def label(self, path: Path) -> str:
-        """How the run names `path`: relative if it lies inside, so that the run can be moved."""
+        """`path` as it is stored in the run: relative if it is inside, so the run can move."""
         path = path.resolve()
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 

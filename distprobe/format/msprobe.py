@@ -67,7 +67,7 @@ def _parse(document: Any) -> MsprobeConfig:
     task = {} if document.get(_TASK) is None else document[_TASK]
     if not isinstance(task, dict):
         raise ConfigError(f"{_TASK} is {task!r}; expected an object with {', '.join(_TASK_KEYS)}")
-    # msprobe passes over keys that it does not know. Only a likely slip is refused.
+    # msprobe ignores keys that it does not know, so only a likely typo is refused.
     for keys, known in ((document, ("rank", "step", _TASK)), (task, _TASK_KEYS)):
         for key in keys:
             missing = [name for name in known if name not in keys and name[:4] == key[:4].lower()]
@@ -89,7 +89,7 @@ def _parse(document: Any) -> MsprobeConfig:
 
 
 def check_dump_path(dump_path: Path, run_dir: str | None) -> None:
-    """Refuse, before the job starts, a folder that the export at its end would not write to."""
+    """Raise before the job starts if the export at its end would refuse to write here."""
     if dump_path.exists() and not dump_path.is_dir():
         raise ConfigError(f"msprobe_config: dump_path {dump_path} is a file; name a folder")
     if not any(dump_path.glob("rank*/grad_summary_*.csv")):

@@ -26,13 +26,13 @@ class Pattern:
         return name == self.text or self.regex.fullmatch(name) is not None
 
     def covers(self, name: str) -> bool:
-        """Whether the pattern matches `name` or something above it."""
+        """Whether the pattern matches `name` or a module that contains it."""
         parts = name.split(".")
         return any(self.names(".".join(parts[:end])) for end in range(len(parts), 0, -1))
 
 
 def _alternatives(glob: str, key: str) -> list[str]:
-    """`{q,k}_proj` as `q_proj` and `k_proj`."""
+    """Expand the braces in a glob, so that `{q,k}_proj` gives `q_proj` and `k_proj`."""
     done, pending = [], [glob]
     while pending:
         text = pending.pop()

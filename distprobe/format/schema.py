@@ -99,7 +99,10 @@ CHECKPOINTS = pa.schema(
 
 
 def parquet_options(schema: pa.Schema) -> dict[str, Any]:
-    """How shards and the summary are encoded. Numbers seldom repeat, so get no dictionary."""
+    """Parquet options for shards and the summary.
+
+    Numbers seldom repeat, so their columns get no dictionary encoding.
+    """
     texts = [field.name for field in schema if field.type == pa.string()]
     return {
         "compression": "zstd",

@@ -66,7 +66,7 @@ class Selection:
 
     @property
     def copies(self) -> tuple[str, ...]:
-        """What it keeps of each tensor besides its row."""
+        """The options that make this probe copy each tensor, besides writing its row."""
         by_level = GRAD_LEVELS.get(self.options.get("grad_level", ""))
         return tuple(key for key in _COPIES if self.options.get(key) or key == by_level)
 

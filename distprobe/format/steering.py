@@ -1,7 +1,7 @@
 """How `distprobe steer` and a running job agree on a new selection, through small files.
 
-The command writes request N, and each rank answers whether it can do it and where it is. Once all
-agree, the command writes a decision with a step that lies ahead of every rank.
+The command writes request N. Each rank answers whether it can apply the request, and which step it
+is at. Once all have agreed, the command writes a decision with a step that no rank has reached.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,16 +22,20 @@ class SteeringFiles:
 
     @property
     def request(self) -> Path:
-        """`{"changes": {key: value}}`"""
+        """The file that the command writes first, which holds `{"changes": {key: value}}`."""
         return self.root / "request.json"
 
     @property
     def decision(self) -> Path:
-        """`{"step": N}`, with null for a request that was withdrawn."""
+        """The file that holds `{"step": N}`, where N is null if the request was withdrawn."""
         return self.root / "decision.json"
 
     def answer(self, rank: int) -> Path:
-        """`refusal`, `patterns` that match, `step`, `steps_per_second`, and later `decided`."""
+        """The file in which `rank` answers the request.
+
+        It holds `refusal`, the `patterns` that match, `step` and `steps_per_second`, and later
+        `decided`.
+        """
         return self.root / f"rank-{rank:05d}.json"
 
 

@@ -12,7 +12,7 @@ METADATA_KEY = "distprobe"
 
 @dataclass(frozen=True)
 class SavedTensor:
-    """One rank's piece of a tensor. The fields up to `reduce_scale` are its row's."""
+    """One rank's piece of a tensor. The fields up to `reduce_scale` are copied from its row."""
 
     attempt: int
     step: int
@@ -30,10 +30,11 @@ class SavedTensor:
     n_replicas: int | None
     first_rank: int
     reduce_scale: float | None
-    # For each dimension, the (start, length) runs that the piece holds; None if it is whole. One
-    # dimension where `global_shape` has several means runs of the flattened tensor.
+    # For each dimension, the (start, length) ranges of indices that the piece holds, or None if it
+    # is the whole tensor. If there is one dimension here and several in `global_shape`, the ranges
+    # are of the flattened tensor.
     spans: list[list[list[int]]] | None
-    # True for `value > 0` alone: one bit an element, first element in the highest bit.
+    # True if only `value > 0` is stored, as one bit for each element, highest bit first.
     directions: bool
 
 

@@ -1,4 +1,4 @@
-"""Users' text files, however their editor saved them."""
+"""Reads users' text files, in whichever Unicode encoding their editor saved them."""
 
 import json
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""Plain values as the dataclasses that describe them, with every type checked.
+"""Converts JSON-like values to dataclasses, and checks every type.
 
-Stored records and users' configuration go through the same walk. They differ in how much a value
-may be bent: a record must hold exactly what was written, while a user may type a number as text.
+Stored records and users' configuration share this code, and differ in how strict it is. A record
+must have exactly the type that was written, while a user may give a number as text.
 """
 
 import math
@@ -42,7 +42,7 @@ def parse_choice(key: str, value: Any, choices: Mapping[str, Any]) -> Any:
 
 
 def _user_scalar(kind: type, value: Any, key: str) -> Any:
-    """Going through text accepts quoted values, environment variables and NumPy's scalars alike."""
+    """Convert by way of text, which accepts quoted values and NumPy's scalars too."""
     if kind is bool:
         return parse_choice(key, value, {"true": True, "false": False})
     with suppress(ValueError):
@@ -57,7 +57,7 @@ def _user_scalar(kind: type, value: Any, key: str) -> Any:
 
 
 def _stored_scalar(kind: type, value: Any, key: str) -> Any:
-    """Whole numbers in records are counts, so they are never negative."""
+    """Check a stored value's type. Integers in records are counts, so none may be negative."""
     with suppress(OverflowError):
         if kind is float and type(value) in (int, float) and math.isfinite(value):
             return float(value)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from distprobe.analysis.compare.judge import Judged
+from distprobe.analysis.compare.judge import StepVerdict
 from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
 from distprobe.analysis.compare.result import INCOMPLETE, POOLED, Difference
@@ -31,7 +31,7 @@ _TRANSPOSED = (
     "the runs store {name} transposed, so such weights are compared only by the statistics that "
     "do not depend on the order of their values"
 )
-_SIDE_VALUE = (
+_IGNORED_SCALAR = (
     "the logged value {name} differs from step {step}, and does not count: the tensors agree"
 )
 
@@ -73,7 +73,7 @@ def _message(row: Rows) -> str:
 
 
 def difference(rows: Rows, index: int, pairs: list[Pair], tolerance: np.ndarray) -> Difference:
-    """One of `rows`, as users get it."""
+    """The row at `index`, as the public `Difference`."""
     row = Rows(**{name: column[index].item() for name, column in vars(rows).items()})
     label, tensor, _ = pairs[row.id]
     return Difference(
@@ -89,11 +89,11 @@ def difference(rows: Rows, index: int, pairs: list[Pair], tolerance: np.ndarray)
 
 
 def step_remarks(
-    rows: Rows, judged: Judged, pairs: list[Pair], agreed: bool
+    rows: Rows, judged: StepVerdict, pairs: list[Pair], agreed: bool
 ) -> Iterator[tuple[str, str]]:
-    """What is worth saying of one step, each under a key so that it is said once.
+    """Notes about one step, each with a key so that the caller reports it only once.
 
-    `agreed` tells whether the runs did in all the steps before.
+    `agreed` is true if the runs agreed in all earlier steps.
     """
     step = rows.step[0]
     for index in np.flatnonzero(rows.other_rate)[:1]:
@@ -113,9 +113,9 @@ def step_remarks(
         for index in np.flatnonzero(data & (abs(rows.rms_a - rows.rms_b) > 1e-5 * rows.rms))[:1]:
             if rows.whole_numbers[index] or rows.roundoff[index] <= FLOAT32_ROUNDOFF:
                 yield "data", f"the batches of step {step} differ too, by their pooled statistics"
-    for index in np.flatnonzero(judged.side_values):
+    for index in np.flatnonzero(judged.ignored_scalars):
         name = pairs[rows.id[index]].label
-        yield f"logged {name}", _SIDE_VALUE.format(name=name, step=step)
+        yield f"logged {name}", _IGNORED_SCALAR.format(name=name, step=step)
 
 
 def left_out(a: Side, b: Side, totals: Counter[int]) -> Iterator[str]:

@@ -15,7 +15,8 @@ from distprobe.analysis.msprobe.dump import Dump, dumped_gradients
 from distprobe.analysis.msprobe.gradient import ByRank, Gradient
 from distprobe.format.schema import SUMMARY
 
-# One parameter's gradients in the two runs: one couple, or several if the ranks differ.
+# One parameter's gradient in A and in B: one pair, or several if the ranks hold different
+# gradients.
 Couples = list[tuple[Gradient, Gradient]]
 
 _BATCH_ROWS = 20_000
@@ -102,7 +103,7 @@ def similarities(a: Side, b: Side, pairs: list[Pair], steps: list[int]) -> pa.Ta
 
 
 def _row(step: int, name: str, seq: int, gradients: list[Gradient], hashed: bool) -> dict:
-    """A row of a summary for `gradients` laid end to end."""
+    """One row in the summary's columns, for the concatenation of `gradients`."""
     row = {"attempt": 0, "step": step, "kind": "grad", "name": name, "slot": "", "first_rank": 0}
     row |= {"seq": seq, "layout": "global", "n_calls": 1}
     norms = [g.norm for g in gradients if g.norm is not None]

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from distprobe.analysis.compare.judge import Judged
+from distprobe.analysis.compare.judge import StepVerdict
 from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
 from distprobe.analysis.compare.result import DIVERGED, INCOMPLETE, POOLED, STATUSES, TENSORS
@@ -37,7 +37,7 @@ class History:
             )
         }
 
-    def add(self, rows: Rows, judged: Judged) -> None:
+    def add(self, rows: Rows, judged: StepVerdict) -> None:
         status = judged.status
         measured = (status > POOLED) & ~rows.resized
         columns = {

@@ -11,24 +11,26 @@ from distprobe.analysis.compare.result import CLOSE, DIVERGED, IDENTICAL, INCOMP
 from distprobe.analysis.compare.tolerance import GROWTH, Drift
 from distprobe.format.selection import ALWAYS_ON
 
-# Rounding turns a tensor far more than it stretches it, so a change of norm weighs more.
-STRETCH = 3.0
+# Rounding changes a tensor's direction far more than its norm, so a change of norm is multiplied by
+# this.
+NORM_WEIGHT = 3.0
 
 
 @dataclass(frozen=True)
-class Judged:
+class StepVerdict:
     """For each row of a step, its status and the tolerance that it was held to."""
 
     status: np.ndarray
     tolerance: np.ndarray
-    # The row at which the step parts, if it does, and whether it had long been nearly as far.
+    # The first row that diverges, if any, and whether its distance was nearly as large in earlier
+    # steps.
     first: int | None
     gradual: bool
     # The first row that is compared and is not equal.
     first_unequal: int | None
-    # Scalars that the job logged, which differ although what the probes captured agrees.
-    side_values: np.ndarray
-    # Whether this is the first step, and rounding had parted the runs before it.
+    # Logged scalars that differ although the captured tensors agree, and so do not count.
+    ignored_scalars: np.ndarray
+    # Whether this is the first captured step, and rounding had made the runs differ before it.
     late: bool
 
 
@@ -37,7 +39,7 @@ def _first(flags: np.ndarray) -> int | None:
 
 
 class Judge:
-    """Follows two runs through their steps, in order."""
+    """Judges two runs step by step, in order, since a tolerance depends on the earlier steps."""
 
     def __init__(self, pairs: list[Pair], tolerance: float | None) -> None:
         self._fixed = tolerance
@@ -45,12 +47,13 @@ class Judge:
         self._drift = Drift(len(pairs))
         self._last_error = np.zeros(len(pairs))
         self._is_probe = np.array([pair.a.kind not in ALWAYS_ON for pair in pairs])
-        # For each logged scalar: 1 once the runs have agreed on it, -1 if it is set aside.
+        # For each logged scalar: 1 if the runs agreed on its first value, -1 if they did not, and 0
+        # until it is seen.
         self._trust = np.full(len(pairs), 0 if self._is_probe.any() else 1)
 
-    def judge(self, rows: Rows) -> Judged:
+    def judge(self, rows: Rows) -> StepVerdict:
         drift = self._drift
-        status = self._sort_out(rows)
+        status = self._initial_status(rows)
         counted = status == CLOSE
         skipped = bool(self._is_probe.any() and not self._is_probe[rows.id].any())
         was_rounded, stride = drift.rounded, drift.begin(rows, counted, skipped)
@@ -59,33 +62,33 @@ class Judge:
         noise = counted & self._noise.cancels(rows) & (drift.rounded | ~rows.is_weight)
         live = counted & ~noise
         if self._fixed is None:
-            stretch = STRETCH * np.minimum(rows.gap, rows.distance) * (rows.numel >= 64)
+            stretch = NORM_WEIGHT * np.minimum(rows.gap, rows.distance) * (rows.numel >= 64)
             distance = weight * np.maximum(rows.distance, stretch)
             tolerance = drift.tolerances(rows, distance, live, stride)
         else:
             distance, tolerance = rows.distance, np.full(len(status), self._fixed)
         over = live & (distance > tolerance)
         noise |= over & self._amplified(rows, distance, tolerance, live, stride)
-        over = over & ~noise | counted & self._unlike(rows)
-        doubted = self._doubted(rows, live, over)
-        first = self._origin(rows, over & ~doubted, live & ~noise, distance)
-        side_values = over & doubted & (first is None)
+        over = over & ~noise | counted & self._never_rounding(rows)
+        timings = self._possible_timings(rows, live, over)
+        first = self._origin(rows, over & ~timings, live & ~noise, distance)
+        ignored_scalars = over & timings & (first is None)
         status[noise] = NOISE
         status[counted & rows.equal] = IDENTICAL
         status[over] = DIVERGED
-        status[side_values] = NOISE
+        status[ignored_scalars] = NOISE
         gradual = False
         if first is None:
-            drift.remember(rows, distance, live & ~side_values, counted, skipped)
+            drift.remember(rows, distance, live & ~ignored_scalars, counted, skipped)
             self._last_error[rows.id[live]] = (rows.distance * rows.rms)[live]
         else:
             status[first] = DIVERGED
             gradual = 4 * drift.own[rows.id[first]] > distance[first] > tolerance[first]
         shown = np.where(status >= IDENTICAL, tolerance, np.nan)
         unequal = (status > POOLED) & ~rows.equal
-        return Judged(status, shown, first, gradual, _first(unequal), side_values, late)
+        return StepVerdict(status, shown, first, gradual, _first(unequal), ignored_scalars, late)
 
-    def _sort_out(self, rows: Rows) -> np.ndarray:
+    def _initial_status(self, rows: Rows) -> np.ndarray:
         """Each row's first status: CLOSE if it can be compared, and otherwise why it cannot."""
         # An expert's share of the tokens moves with rounding, and tensor parallelism cuts an
         # activation in more than one way. So another shape need not be a difference.
@@ -115,7 +118,7 @@ class Judge:
         too_far = rows.is_weight & (rows.distance * rows.rms > reach)
         return moved & (rows.n_dims < 2) & alone & ~too_far & ~rows.other_rate
 
-    def _doubted(self, rows: Rows, live: np.ndarray, over: np.ndarray) -> np.ndarray:
+    def _possible_timings(self, rows: Rows, live: np.ndarray, over: np.ndarray) -> np.ndarray:
         """The logged scalars that must not decide the verdict, as they may be timings.
 
         One does decide in a step without gradients, if the runs have agreed on it until then.
@@ -124,7 +127,7 @@ class Judge:
         self._trust[rows.id] = np.where(scalars & (trust == 0), np.where(over, -1, 1), trust)
         return scalars & ((trust < 1) | (live & rows.is_gradient).any())
 
-    def _unlike(self, rows: Rows) -> np.ndarray:
+    def _never_rounding(self, rows: Rows) -> np.ndarray:
         """The differences that no tolerance excuses, such as another shape or a NaN on one side."""
         non_finite = (rows.nan_a != rows.nan_b) | (rows.inf_a != rows.inf_b)
         data = rows.is_input & rows.whole_numbers & ~rows.equal & (self._fixed is None)

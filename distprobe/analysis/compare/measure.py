@@ -20,7 +20,8 @@ Rows = SimpleNamespace
 _BATCH_VALUES = 8_000_000
 # msprobe sums a norm in float32, so it may be off by this share for each element.
 _DUMPED_NORM_ERROR = 1e-9
-# Ranks of different pipeline stages count `seq` apart, so between them the order is this.
+# Each pipeline stage counts `seq` for itself, so rows of different stages are put in this order of
+# kinds.
 _PHASES = (
     ("param", "buffer"),
     ("input", "activation"),

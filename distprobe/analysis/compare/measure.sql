@@ -38,7 +38,8 @@ WITH a AS MATERIALIZED (
             (a.sketch_squares / l2_a - b.sketch_squares / l2_b) * (1 / l2_a - 1 / l2_b)
             + raw / l2_a * raw / l2_b)) AS chord,
         greatest(0, abs(l2_a - l2_b) / l2 - $norm_error * coalesce(a.numel, 0)) AS gap,
-        -- No two tensors are closer than their means and spreads, or than their extremes.
+        -- A lower bound on the distance, from the means and standard deviations, or from the
+        -- extremes.
         greatest(
             gap,
             sqrt(((a.mean - b.mean) / greatest(a.rms, b.rms)) ** 2
@@ -56,7 +57,7 @@ WITH a AS MATERIALIZED (
             WHEN a.fingerprint = b.fingerprint OR l2 = 0 THEN 0
             WHEN least(l2_a, l2_b) = 0 THEN 1
             WHEN NOT sketched THEN if(isfinite(bound), bound, 0)
-            -- This close, the rounding of the norms would show.
+            -- At so small a distance, the rounding of the norms would distort the formula below.
             WHEN raw / l2 < 1e-5 THEN raw / l2
             ELSE sqrt(gap ** 2 + l2_a / l2 * l2_b / l2 * chord)
         END AS distance
@@ -87,7 +88,7 @@ SELECT id, step, complete IS TRUE AS complete, equal, same_split IS TRUE AS same
     a.kind = 'input' AS is_input, a.kind = 'logged' AS is_logged,
     a.kind IN ('param', 'buffer') AS is_weight, ends_with(a.kind, 'grad') AS is_backward,
     a.kind IN ('grad', 'unclipped_grad', 'local_grad') AS is_gradient,
-    -- What the optimizer's step leaves.
+    -- The kinds that the optimizer's step produces.
     a.kind IN ('update', 'optimizer_state', 'saved_param') AS is_result,
     a.kind = 'update' AS is_update,
     NOT (is_input OR is_logged OR is_weight OR is_backward OR is_result) AS is_activation

@@ -1,4 +1,4 @@
-"""Which tensor of one run is which of the other."""
+"""Pairs each tensor of one run with its counterpart in the other."""
 
 import re
 from collections import defaultdict
@@ -30,7 +30,8 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Matching:
     pairs: list[Pair]
-    # Each with its label. Kinds that the other run lacks altogether are left out.
+    # The unpaired tensors, each with its label. Kinds that the other run lacks altogether are left
+    # out.
     only_a: dict[Tensor, str]
     only_b: dict[Tensor, str]
 

@@ -5,10 +5,12 @@ import numpy as np
 from distprobe.analysis.compare.measure import Rows
 from distprobe.analysis.compare.names import Pair
 
-# A bias's gradient sums the same terms as its weight's, and may cancel to nothing. So each tensor
-# is taken to be made of terms that are at least this share of its neighbours.
+# A bias's gradient sums the same terms as its weight's, and they may cancel to nearly zero while
+# their rounding errors do not. So a tensor's terms are assumed to be at least this share of the
+# largest tensor in its module, and of the median tensor of its kind.
 SIBLING_SHARE, MEDIAN_SHARE = 1 / 4, 1 / 64
-# The limit on how far a tensor is judged by its past size, so that a spike hides nothing after it.
+# A tensor is judged by its past size only up to this many times its present one. Otherwise a spike
+# would hide every difference after it.
 MOST_SHRUNK = 16
 
 

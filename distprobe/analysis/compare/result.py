@@ -1,4 +1,4 @@
-"""What comparing two runs gives."""
+"""The result of comparing two runs."""
 
 from dataclasses import dataclass, field
 
@@ -52,7 +52,7 @@ class Comparison:
 
     # "identical", "close" or "diverged".
     verdict: str
-    # Where they part, if they diverged.
+    # The first tensor that diverged, if any did.
     first: Difference | None
     # The first tensor whose bits differ, however little.
     first_unequal: Difference | None

@@ -26,12 +26,16 @@ from distprobe.format.ranges import parse_ranges
 from distprobe.format.selection import ALWAYS_ON
 from distprobe.format.wording import numbered
 
-# From this share of opposite signs on, they tell more than rounding or a noisy part of a tensor.
-_TELLING_SHARE = 0.1
+# With fewer opposite signs than this share, rounding or a noisy part of the tensor may be the
+# cause.
+_LEAST_OPPOSITE_SHARE = 0.1
 
 
 def _check_common(a: Side, b: Side, matching: Matching) -> None:
-    """Refuse sides that share no step or no tensor. If both have probes, a loss is not enough."""
+    """Raise if the runs share no step or no tensor.
+
+    If both runs have rows from probes, a logged loss in common is not enough.
+    """
     probed = bool(a.captured and b.captured)
     ours, theirs = (side.captured if probed else set(side.attempts) for side in (a, b))
     if not ours & theirs:
@@ -74,11 +78,11 @@ def _unmatched(tensors: Mapping[Tensor, str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(x + f" [{t.slot}]" * bool(t.slot) for t, x in named.items()))
 
 
-def _opposed(shares: pa.Table, pairs: list[Pair]) -> dict[int, dict[int, float]]:
+def _distances_from_signs(shares: pa.Table, pairs: list[Pair]) -> dict[int, dict[int, float]]:
     """By step and pair, the distance that the share of opposite signs implies for normal values."""
     ids = {pair.label: index for index, pair in enumerate(pairs) if pair.a.kind == "grad"}
     found: dict[int, dict[int, float]] = {}
-    for row in shares.filter(pc.field("similarity") < 1 - _TELLING_SHARE).to_pylist():
+    for row in shares.filter(pc.field("similarity") < 1 - _LEAST_OPPOSITE_SHARE).to_pylist():
         if row["name"] in ids and row["numel"] >= 64:
             angle = math.pi * (1 - row["similarity"])
             found.setdefault(row["step"], {})[ids[row["name"]]] = 2 * math.sin(angle / 2)
@@ -119,7 +123,7 @@ def compare_runs(
     _check_common(ours, theirs, matching)
     pairs, common = matching.pairs, sorted(ours.attempts.keys() & theirs.attempts.keys())
     shares = similarities(ours, theirs, pairs, common)
-    opposed = _opposed(shares, pairs)
+    opposed = _distances_from_signs(shares, pairs)
     judge, history = Judge(pairs, tolerance), History(pairs)
     first = first_unequal = None
     remarks: dict[str, str] = {}

@@ -1,7 +1,7 @@
 -- One run's rows of the summary for the steps $first to $last, with what measure.sql needs.
 SELECT step, kind, name, slot, first_rank, seq, layout, global_shape, complete, loss_scale, lr,
     numel, n_nan, n_inf, min, max, mean, abs_mean, std, rms, l2, fingerprint, n_calls, module_type,
-    -- Equal for the like module of every block.
+    -- The same value for a module and its counterparts in the other blocks.
     if(kind = 'activation',
         hash(regexp_replace(name, '[0-9]+', '', 'g'), slot, module_type, global_shape), 0) AS role,
     hash(layout, n_ranks, dtype, compute_dtype) AS setup,

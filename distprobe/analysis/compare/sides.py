@@ -13,7 +13,7 @@ from distprobe.format.selection import ALWAYS_ON
 @dataclass(frozen=True)
 class Side:
     source: Reader | Dump
-    # For each step, the attempt that stands for it.
+    # For each step, the attempt whose rows are compared.
     attempts: dict[int, int]
     tensors: list[Tensor]
     # The steps that have rows of a probe.

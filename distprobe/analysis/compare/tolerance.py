@@ -11,10 +11,11 @@ FLOAT32_ROUNDOFF = 2.0**-24
 # Rounding in one step may be this many times the drift of the steps before it.
 GROWTH = 10.0
 # A "kink" is a point at which a tiny change flips an element entirely: zero for a ReLU, or for the
-# sign that Adam takes. A drift of d flips a share d of the elements, a distance of sqrt(d).
-# These are multiples of sqrt(d). MOVED is for any tensor once the weights differ. The other two are
-# for tensors that a kink can reach, before and after the weights differ. They are large because one
-# flipped element weighs much in a small tensor.
+# sign that Adam takes. If two runs are a distance d apart, a share d of the elements flips, which
+# makes a distance of sqrt(d). These constants are tolerances, as multiples of sqrt(d). MOVED is for
+# any tensor once the weights differ. KINK_AT_FIRST and KINK are for tensors computed from a kink,
+# before and after the weights differ. They are large because one flipped element is a large part of
+# a small tensor.
 MOVED, KINK_AT_FIRST, KINK = 1.0, 4.0, 60.0
 # A kink reaches the next forward only through one update.
 KINK_IN_FORWARD = 8.0
@@ -27,9 +28,10 @@ class Limits(NamedTuple):
 
     forward: float
     backward: float
-    # For the first activation that is not exact, and for it if an earlier block's was exact.
+    # For the first activation whose bits differ. The second applies if the same module of an
+    # earlier block had equal bits.
     one_module: float
-    after_twin: float
+    after_exact_block: float
     ceiling: float
 
 
@@ -44,7 +46,7 @@ def _limits(roundoff: float) -> Limits:
     return Limits(forward, min(32 * roundoff, 0.45), forward, roundoff / 2, 0.45)
 
 
-def _witnesses(rows: Rows, live: np.ndarray) -> np.ndarray:
+def _representative_rows(rows: Rows, live: np.ndarray) -> np.ndarray:
     """The rows that best show how far apart the runs are: gradients, if there are any."""
     for kind in (rows.is_gradient, rows.is_activation, rows.is_result, rows.is_weight):
         if (found := live & kind & (rows.rms > 0)).any():
@@ -52,14 +54,14 @@ def _witnesses(rows: Rows, live: np.ndarray) -> np.ndarray:
     return live
 
 
-def _is_calm(rows: Rows, witnesses: np.ndarray, within: np.ndarray) -> bool:
+def _last_layer_agrees(rows: Rows, representative: np.ndarray, within: np.ndarray) -> bool:
     """True if the model's last layer agrees closely.
 
     An input that rounds to the other side of a ReLU leaves the gradients of later layers alone. A
     real change in forward, or in the optimizer, reaches them too.
     """
-    matrices = witnesses & (rows.n_dims >= 2)
-    chosen = np.flatnonzero(matrices if matrices.any() else witnesses)
+    matrices = representative & (rows.n_dims >= 2)
+    chosen = np.flatnonzero(matrices if matrices.any() else representative)
     if rows.is_gradient[chosen].any():
         return bool(within[chosen[0]])
     if rows.is_activation[chosen].any():
@@ -95,7 +97,8 @@ class Drift:
         if skipped:
             return step - (-1 if self._step is None else self._step)
         if self._step is None and step > 0:
-            # Rounding has had the steps that were not captured, unless the weights say otherwise.
+            # Assume that rounding acted in the steps that were not captured, unless the weights are
+            # still equal.
             weights, computed = counted & rows.is_weight, counted & ~rows.is_input
             equal = rows.equal[weights] if weights.any() else rows.equal[computed][:1]
             if 2 * equal.sum() < len(equal):
@@ -113,7 +116,7 @@ class Drift:
         self, rows: Rows, distance: np.ndarray, live: np.ndarray, stride: int
     ) -> np.ndarray:
         """The distance that rounding can explain in each row."""
-        limits, witnesses = self.limits, _witnesses(rows, live)
+        limits, representative = self.limits, _representative_rows(rows, live)
         drift = np.maximum(self.level, self.own[rows.id])
         root = math.sqrt(max(self.level, self.roundoff) * stride)
         loose = self.reached(rows, live) & ~rows.other_rate & self._same_rates
@@ -124,21 +127,24 @@ class Drift:
                 MOVED * root * (loose & (self.rounded | rows.is_result)),
             ]
         )
-        calm = _is_calm(rows, witnesses, distance <= smooth)
+        last_layer_agrees = _last_layer_agrees(rows, representative, distance <= smooth)
         # A kink may also lie in a step that was not captured, or in a backward that was not.
-        forward_only = (witnesses & rows.is_activation).any()
+        forward_only = (representative & rows.is_activation).any()
         unseen = (self.rounded or self._step is None) and (stride > 1 or forward_only)
         kink = (
             KINK_IN_FORWARD if forward_only else KINK if self.rounded or unseen else KINK_AT_FIRST
         )
-        tolerance = np.maximum(smooth, kink * root * (loose & (rows.is_backward & calm | unseen)))
-        if self.rounded and calm:
-            # What cancels before the loss, like a bias before BatchNorm, wanders under Adam.
+        tolerance = np.maximum(
+            smooth, kink * root * (loose & (rows.is_backward & last_layer_agrees | unseen))
+        )
+        if self.rounded and last_layer_agrees:
+            # Adam makes a weight with no effect on the loss, such as a bias before BatchNorm, drift
+            # at random.
             tolerance[loose & rows.is_activation] = limits.ceiling
-        adrift = witnesses.any() and np.median(distance[witnesses]) > limits.ceiling
+        adrift = representative.any() and np.median(distance[representative]) > limits.ceiling
         tolerance = np.minimum(tolerance, np.clip(4 * drift * (not adrift), limits.ceiling, WIDEST))
-        if calm or unseen or (witnesses & rows.is_gradient).any():
-            # Adam takes little more than the sign of its first gradients.
+        if last_layer_agrees or unseen or (representative & rows.is_gradient).any():
+            # Adam's first updates are little more than the signs of the gradients.
             level = distance.max(initial=root**2, where=live & rows.is_gradient)
             stepped = np.minimum(np.maximum(smooth, KINK * math.sqrt(level)), 1.0)
             tolerance = np.where(loose & (rows.is_result | rows.is_weight), stepped, tolerance)
@@ -146,15 +152,18 @@ class Drift:
 
     def _special_cases(self, rows: Rows, live: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
         tolerance[rows.is_input & rows.whole_numbers] = 0
-        # An update is a difference of weights, so it has their rounding: that of about 1.
+        # An update is a difference of two weights, so its error is the rounding error of a weight,
+        # whose size is taken to be 1.
         coarse = rows.is_update & ~rows.other_rate & (rows.rms > 0)
         least = np.minimum(2 * FLOAT32_ROUNDOFF / rows.rms[coarse], WIDEST)
         tolerance[coarse] = np.maximum(tolerance[coarse], least)
         for first in np.flatnonzero(live & ~rows.equal & (not self.rounded))[:1]:
             if rows.role[first] and rows.same_setup[first]:
-                # Another kernel or device would have changed the like module of earlier blocks.
-                has_twin = (live & (rows.role == rows.role[first]))[:first].any()
-                tolerance[first] = self.limits.after_twin if has_twin else self.limits.one_module
+                # Another kernel or device would also have changed this module in earlier blocks.
+                earlier_was_exact = (live & (rows.role == rows.role[first]))[:first].any()
+                tolerance[first] = (
+                    self.limits.after_exact_block if earlier_was_exact else self.limits.one_module
+                )
         return tolerance
 
     def remember(
@@ -167,8 +176,8 @@ class Drift:
         self.own[rows.id[live]] = np.maximum(self.own[rows.id[live]], distance[live])
         if skipped:
             return
-        if (witnesses := _witnesses(rows, live)).any():
-            self.level = max(self.level, float(np.quantile(distance[witnesses], 0.9)))
+        if (representative := _representative_rows(rows, live)).any():
+            self.level = max(self.level, float(np.quantile(distance[representative], 0.9)))
         if self._n_exact is None or (counted & ~rows.equal & ~rows.is_logged).any():
             self.rounded, self._n_exact = True, None
         else:

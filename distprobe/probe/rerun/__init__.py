@@ -1,1 +1,1 @@
-"""The `reference` probe: modules and optimizers held against a float64 rerun."""
+"""The `reference` probe, which checks modules and optimizers against a rerun in float64."""

@@ -1,8 +1,9 @@
-"""One call of a module: what it started from, what it made, and how to run it again.
+"""Records one call of a module, with its inputs and results, so that it can be run again.
 
-A module is judged on its own code alone. In its rerun each child returns what it really returned,
-so what the module hands to a child is one more of its results, and the child's output one more of
-its sources. That keeps an error in its place, and lets the children be random or sharded.
+Only the module's own code is checked. In the rerun, each child returns the output that it really
+returned. So a tensor that the module passes to a child counts as one of the module's results, and
+the child's output counts as one of its inputs. An error then shows only in the module that made it,
+and children may be random or sharded.
 """
 
 import random
@@ -23,15 +24,21 @@ from distprobe.probe.hooks.nested import tensors_in
 from distprobe.probe.hooks.tensors import argument_names
 from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.rerun.copies import SHARDED, Copier, Source, is_ordinary
-from distprobe.probe.rerun.float64 import OTHER_PATH, RANDOM, Float64, Trace, Unchecked
+from distprobe.probe.rerun.float64 import OTHER_PATH, RANDOM, CannotCheck, Float64, Trace
 from distprobe.probe.rerun.formulas import UnfusedMode
-from distprobe.probe.rerun.graph import Flow, Outlet, Tap, edge_of, outlets_of
+from distprobe.probe.rerun.graph import (
+    CallGradients,
+    GradientHooks,
+    ResultEdge,
+    edge_of,
+    result_edges_of,
+)
 from distprobe.probe.rerun.tolerance import Verdict, judge
 from distprobe.reference.registry import registered_for
 
 
 def random_state() -> tuple[Any, ...]:
-    """Changes when a number is drawn from any of the global generators."""
+    """The state of every global random generator, which changes when a number is drawn."""
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         states.append(torch.cuda.get_rng_state())
@@ -47,16 +54,16 @@ def output_slots(output: Any) -> list[tuple[str, Tensor]]:
 @dataclass(eq=False)
 class _ChildCall:
     module: nn.Module
-    # What each tensor that it was given became, or None where that was known already.
+    # A copy of each tensor that the child was given, or None if it was recorded earlier.
     handed: list[Source | None]
-    # The positions of those that it changed in place, and their new values.
+    # The positions of the arguments that the child changed in place, and their new values.
     changed: dict[int, Source] = field(default_factory=dict)
     output: Any = None
 
 
 @dataclass(eq=False)
-class Script:
-    """All that a rerun needs. It holds nothing of the job's graph."""
+class Replay:
+    """Everything needed to rerun one call. It keeps no reference to the job's autograd graph."""
 
     # The module, its arguments and its keywords, with a Source for each tensor.
     call: Any = None
@@ -64,7 +71,7 @@ class Script:
     # Whether the job has replaced the instance's forward by something that cannot be copied.
     patched: bool = False
     children: list[_ChildCall] = field(default_factory=list)
-    # The slot of each tensor that it returned, or None if that is no new result.
+    # The slot of each returned tensor, or None for one that the module only passed on.
     returned: list[str | None] = field(default_factory=list)
     dtype: torch.dtype | None = None
     result_dtypes: set[torch.dtype] = field(default_factory=set)
@@ -74,13 +81,13 @@ class Script:
         return Trace({torch.float64, *self.result_dtypes}, self.autocast)
 
     def rerun(self, arithmetic: Float64) -> tuple[dict[str, Tensor], dict[Source, Tensor]]:
-        """The results by slot, and the tensors to differentiate them by."""
+        """Run the call again. Returns its results by slot, and the autograd leaf of each input."""
         results: dict[str, Tensor] = {}
         leaves: dict[Source, Tensor] = {}
         values: dict[Source, Tensor] = {}
         backward = torch.is_grad_enabled()
 
-        def thaw(source: Source, path: str = "") -> Tensor:
+        def as_float64(source: Source, path: str = "") -> Tensor:
             if source not in values:
                 value = values[source] = source.widened()
                 if backward and source.requires_grad:
@@ -91,23 +98,23 @@ class Script:
                             values[source] = value.clone()
             return values[source]
 
-        def replay(calls: Iterator[_ChildCall], /, *args: Any, **kwargs: Any) -> Any:
+        def replay_child(calls: Iterator[_ChildCall], /, *args: Any, **kwargs: Any) -> Any:
             call, given = next(calls, None), [tensor for _, tensor in arguments(args, kwargs)]
             if call is None or len(given) != len(call.handed):
-                raise Unchecked(OTHER_PATH)
+                raise CannotCheck(OTHER_PATH)
             for source, tensor in zip(call.handed, given, strict=True):
                 if source is not None:
                     results[source.label], values[source] = tensor.clone(), tensor
             for position, source in call.changed.items():
-                values[source] = given[position].copy_(thaw(source))
+                values[source] = given[position].copy_(as_float64(source))
             return copier.copy(call.output)
 
-        copier = Copier(thaw)
+        copier = Copier(as_float64)
         module, args, kwargs = copier.copy(self.call)
         copier.fill_all()
         for child in {call.module for call in self.children}:
             calls = iter([call for call in self.children if call.module is child])
-            torch_private.call_instead(copier.copy(child), partial(replay, calls))
+            torch_private.call_instead(copier.copy(child), partial(replay_child, calls))
         plain = UnfusedMode(arithmetic, self.dtype or torch.get_default_dtype())
         with plain.running(trust_functions=self.registered is not None):
             if forward := self.registered or plain.known(module):
@@ -117,22 +124,22 @@ class Script:
         tensors = [tensor for _, tensor in tensors_in(output)]
         # A reference may leave out what follows the main result, such as attention weights.
         if len(tensors) != len(self.returned) and not (self.registered and tensors):
-            raise Unchecked(
+            raise CannotCheck(
                 f"it returned {len(self.returned)} tensors, and its rerun {len(tensors)}"
             )
         results.update({slot: x for slot, x in zip(self.returned, tensors, strict=False) if slot})
         return results, leaves
 
-    def judge_backward(self, flow: Flow) -> tuple[list[Verdict], Trace]:
+    def judge_backward(self, flow: CallGradients) -> tuple[list[Verdict], Trace]:
         if flow.leaked:
-            raise Unchecked("gradients reach it other than through its outputs")
+            raise CannotCheck("gradients reach it other than through its outputs")
         sources = {f"grad.{s.label}": s for s in flow.outgoing if s.tensor.is_floating_point()}
 
         def compute(arithmetic: Float64) -> dict[str, Tensor]:
             with torch.enable_grad():
                 results, leaves = self.rerun(arithmetic)
             if not all(slot in results and results[slot].requires_grad for slot in flow.incoming):
-                raise Unchecked("its reference lacks the gradient of one of its outputs")
+                raise CannotCheck("its reference lacks the gradient of one of its outputs")
             used = {slot: leaves[source] for slot, source in sources.items() if source in leaves}
             outputs = [results[slot] for slot in flow.incoming]
             incoming = [gradient.clone() for gradient in flow.incoming.values()]
@@ -151,7 +158,7 @@ class Script:
             actuals[slot] = torch.zeros_like(source.tensor) if gradient is None else gradient
         trace = self.trace()
         trace.dtypes |= flow.dtypes
-        # After an overflow, which GradScaler provokes, there is nothing to judge by.
+        # GradScaler makes gradients overflow on purpose, and such a backward cannot be checked.
         if not (
             actuals and flow.incoming and all(g.isfinite().all() for g in flow.incoming.values())
         ):
@@ -159,45 +166,47 @@ class Script:
         return judge(compute, actuals, trace), trace
 
 
-class Recording:
-    """Watches a call from its start to its end. Its methods are called with autograd off."""
+class CallRecorder:
+    """Records a module call from its start to its end. Call its methods with autograd off."""
 
     def __init__(self, module: nn.Module, args: Any, kwargs: Any, autocast: Any) -> None:
-        self.script = Script(registered=registered_for(type(module)), autocast=autocast)
+        self.replay = Replay(registered=registered_for(type(module)), autocast=autocast)
         self.results: dict[str, Tensor] = {}
         # Why the backward cannot be checked, if it cannot.
         self.no_backward: str | None = None
-        # By id and version, with the tensor, which keeps the id from being reused.
+        # The tensors recorded so far, by id and version. Holding a tensor keeps its id from being
+        # reused.
         self._known: dict[tuple[int, int], tuple[Tensor, Source]] = {}
         self._labels: set[str] = set()
         self._edges: dict[Hashable, Source] = {}
-        self._outlets: dict[Hashable, Outlet] = {}
-        # The sequence numbers of the autograd nodes that its own code made.
+        self._result_edges: dict[Hashable, ResultEdge] = {}
+        # The sequence numbers of the autograd nodes made by the module itself, not by a child.
         self._own: list[range] = []
         # A cycle here would keep the job's module alive until the garbage collector runs.
-        self._copier = Copier(partial(Recording._source, weakref.proxy(self)))
+        self._copier = Copier(partial(CallRecorder._source, weakref.proxy(self)))
         found = argument_names(module, arguments(args, kwargs))
         floats = [tensor.dtype for _, tensor in found if tensor.is_floating_point()]
-        self.script.dtype = floats[0] if floats else None
+        self.replay.dtype = floats[0] if floats else None
         for label, tensor in found:
             self._source(tensor, "input" if len(found) == 1 else label, copy=True)
-        # Its own buffers as they are now. Its children are copied at the end, as it left them.
+        # Copy the module's own buffers now, before forward changes them. Its children are copied
+        # when the call ends.
         attributes, tables, _ = torch_private.module_state(module)
         for table in (*tables.values(), attributes):
             for label, tensor in tensors_in(table):
                 self._source(tensor, label, copy=not isinstance(tensor, nn.Parameter))
-        self.script.call = self._copier.copy((module, args, kwargs))
+        self.replay.call = self._copier.copy((module, args, kwargs))
         self._copier.fill(module)
-        self._choose_forward(module, vars(self.script.call[0]))
+        self._choose_forward(module, vars(self.replay.call[0]))
         self._resume()
 
     def _choose_forward(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         forward = attributes.get("forward")
         standard = type(module).forward.__module__.startswith("torch.nn.")
         if forward and (standard or not isinstance(forward, types.MethodType | partial)):
-            # A closure would run the real module, so the class's own forward stands for it.
+            # A closure would run the real module, so the rerun uses the class's forward instead.
             del attributes["forward"]
-            self.script.patched = not (standard or self.script.registered)
+            self.replay.patched = not (standard or self.replay.registered)
 
     def _resume(self) -> None:
         self._resumed = (torch_private.next_node_number(), random_state())
@@ -205,7 +214,7 @@ class Recording:
     def _pause(self) -> None:
         self._own.append(range(self._resumed[0], torch_private.next_node_number()))
         if random_state() != self._resumed[1]:
-            raise Unchecked(RANDOM)
+            raise CannotCheck(RANDOM)
 
     def _source(self, tensor: Tensor, label: str, copy: bool = False, made: bool = False) -> Source:
         key = (id(tensor), torch_private.version(tensor))
@@ -225,22 +234,22 @@ class Recording:
     def _result(self, slot: str, tensor: Tensor) -> Source | None:
         """Note a tensor that the module's own code has made, and not merely passed on."""
         if is_dtensor(tensor):
-            raise Unchecked(SHARDED)
+            raise CannotCheck(SHARDED)
         if (id(tensor), torch_private.version(tensor)) in self._known:
             return None
         source = self._source(tensor, slot, copy=True, made=True)
         if tensor.is_floating_point() and is_ordinary(source.tensor):
             self.results[source.label] = source.tensor
-            self.script.result_dtypes.add(tensor.dtype)
-            self.script.dtype = self.script.dtype or tensor.dtype
+            self.replay.result_dtypes.add(tensor.dtype)
+            self.replay.dtype = self.replay.dtype or tensor.dtype
             if tensor.requires_grad:
-                self._outlets = outlets_of(source.label, tensor) | self._outlets
+                self._result_edges = result_edges_of(source.label, tensor) | self._result_edges
         return source
 
     def enter_child(
         self, name: str, child: nn.Module, args: Any, kwargs: Any
     ) -> Callable[..., None]:
-        """Returns what to call with the child's output."""
+        """Record a child's arguments, and return a function to call with its output."""
         self._pause()
         if torch_private.in_autograd_function():
             self.no_backward = "it runs its children under reentrant checkpointing"
@@ -257,7 +266,7 @@ class Recording:
                 if torch_private.version(tensor) != versions[position]:
                     call.changed[position] = self._source(tensor, slots[position], copy=True)
             call.output = Copier(self._source).copy(output, name)
-            self.script.children.append(call)
+            self.replay.children.append(call)
             self._resume()
 
         return leave
@@ -266,14 +275,14 @@ class Recording:
         self._pause()
         for slot, tensor in output_slots(output):
             source = self._result(slot, tensor)
-            self.script.returned.append(None if source is None else source.label)
+            self.replay.returned.append(None if source is None else source.label)
         self._copier.fill_all()
-        for call in self.script.children:
+        for call in self.replay.children:
             if not self._copier.has(call.module):
-                raise Unchecked("it calls a module that is neither its own nor an argument")
+                raise CannotCheck("it calls a module that is neither its own nor an argument")
             call.module = self._copier.copy(call.module)
 
-    def tap(self, done: Callable[[Flow], None], guarded: Any) -> None:
+    def hook_gradients(self, done: Callable[[CallGradients], None], guarded: Any) -> None:
         """Have `done` called when a backward has passed through the call."""
         # A view that was changed in place sends some of its gradient straight to its base.
         split = {
@@ -287,4 +296,4 @@ class Recording:
         def is_own(node: Any) -> bool:
             return any(torch_private.node_number(node) in numbers for numbers in self._own)
 
-        Tap(done).install(self._outlets, edges, is_own, guarded)
+        GradientHooks(done).install(self._result_edges, edges, is_own, guarded)

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from distprobe.probe import torch_private
 from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.model.surroundings import OWN_COPIES
-from distprobe.probe.rerun.float64 import Unchecked, widest
+from distprobe.probe.rerun.float64 import CannotCheck, widest
 
 SHARDED = "it is sharded by tensor parallelism"
 COMPILED = "it is compiled"
-# Beyond these, a value is a tokenizer or a trainer, and no part of the computation.
+# An object that is deeper or longer than this is not copied. It is likely a tokenizer or a trainer,
+# and no part of the computation.
 _MAX_DEPTH, _MAX_LENGTH = 8, 2000
 _SHARED = (type, types.FunctionType, types.ModuleType, enum.Enum)
 _SHARED_PACKAGES = ("builtins", "distprobe", "logging", "threading", "torch")
@@ -30,7 +31,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 @dataclass(eq=False)
 class Source:
-    """A tensor that a call started from: a copy, or the job's own and its version then."""
+    """An input of a call: either a copy, or the job's own tensor with its version counter."""
 
     label: str
     tensor: Tensor
@@ -40,13 +41,13 @@ class Source:
     def widened(self) -> Tensor:
         tensor = self.tensor
         if is_dtensor(tensor):
-            raise Unchecked(SHARDED)
+            raise CannotCheck(SHARDED)
         if not is_ordinary(tensor):
-            raise Unchecked(f"its {self.label} is not an ordinary dense tensor")
+            raise CannotCheck(f"its {self.label} is not an ordinary dense tensor")
         if self.version is not None:
             freed = tensor.numel() and not tensor.untyped_storage().nbytes()
             if freed or torch_private.version(tensor) != self.version:
-                raise Unchecked(f"its {self.label} was changed or freed before it could be rerun")
+                raise CannotCheck(f"its {self.label} was changed or freed before it could be rerun")
         if tensor.is_floating_point() or tensor.is_complex():
             return tensor.to(widest(tensor.dtype), copy=True)
         return tensor.clone()
@@ -58,7 +59,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 class _OnDemand(UserDict[str, Any]):
-    """A module's parameters or buffers. Most of those below a module are never looked at."""
+    """A module's parameters or buffers, copied on first use, since a rerun reads few of them."""
 
     def __init__(self, sources: dict[str, Any], convert: Callable[[Any, str], Any]) -> None:
         self.data, self._convert = dict(sources), convert
@@ -71,12 +72,12 @@ class _OnDemand(UserDict[str, Any]):
 class Copier:
     """Copies nested values, with `convert(tensor or source, path)` in place of each tensor.
 
-    Modules come out empty, and `fill` copies what is in them, but for their hooks.
+    A module's copy starts out empty. `fill` then copies its contents, leaving out its hooks.
     """
 
     def __init__(self, convert: Callable[[Any, str], Any]) -> None:
         self._convert = convert
-        # By id, with the original, which keeps the id from being reused.
+        # Each original and its copy, by id. Holding the original keeps its id from being reused.
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._empty: dict[nn.Module, str] = {}
 
@@ -92,7 +93,7 @@ class Copier:
             return self._copies[id(value)][1]
         if isinstance(value, nn.Module):
             if isinstance(value, torch.jit.ScriptModule):
-                raise Unchecked("it holds a TorchScript module")
+                raise CannotCheck("it holds a TorchScript module")
             self._empty[value] = path
             empty = object.__new__(type(value))
             OWN_COPIES[id(empty)] = empty

@@ -20,7 +20,7 @@ _EXACT = re.compile(
     r"_to_copy|_unsafe_view|cat|clone|copy|embedding|fill|index(_select)?|masked_fill|neg|repeat"
     r"|(select|slice)_backward|stack|where|zero|.*_like"
 )
-# Autocast and TF32 narrow these.
+# Autocast and TF32 run these in a lower precision.
 _PRODUCTS = re.compile(r".*(mm|mv|dot|convolution|attention|rnn).*|_trilinear")
 # A tiny change of the input can make these jump.
 _STEPS = re.compile(r"ceil|floor|floor_divide|round|sgn|sign|trunc")
@@ -29,18 +29,22 @@ _KINKS = re.compile(r"(leaky_relu|threshold)_backward")
 _SCATTERS = re.compile(r"index_add|index_put|scatter_add|.*(embedding|_pad|upsample).*backward")
 
 
-class Unchecked(BaseException):
-    """Why something cannot be checked. A module's own `except Exception` must not swallow it."""
+class CannotCheck(BaseException):
+    """Raised with the reason why a module or an optimizer cannot be checked.
+
+    It is a BaseException, so that an `except Exception` in the module's code cannot swallow it.
+    """
 
 
 @dataclass
 class Trace:
-    """What the exact run found out, for the noisy ones."""
+    """What the exact float64 run learns about a computation, for the noisy runs to use."""
 
     # The dtypes that the real computation went through.
     dtypes: set[torch.dtype]
     autocast: torch.dtype | None = None
-    # Kernels in 32 bits and more trade a few of them for speed.
+    # Kernels in float32 and float64 give up a few bits for speed, so their rounding error is
+    # multiplied by this.
     slack: int = 64
     tf32: bool = False
     # The results of comparisons, sorts and roundings, and whether noise has changed any.
@@ -117,9 +121,10 @@ def _float32_precision(device: str, product: bool) -> str:
 
 
 class Float64(torch_private.QuietDispatchMode):
-    """Widens every operation. With a `seed`, it also disturbs each one's inputs as rounding would.
+    """Runs every operator in float64. With a `seed`, it adds noise to inputs as rounding would.
 
-    The spread of such runs is the error that the dtype explains, cancellation included.
+    The spread of such noisy runs estimates the error that the real dtype explains, including where
+    terms cancel.
     """
 
     def __init__(self, trace: Trace, seed: int | None) -> None:
@@ -173,16 +178,16 @@ class Float64(torch_private.QuietDispatchMode):
 
     def _refuse(self, op: Any, name: str, written: list[Any]) -> None:
         if "c10d" in op.namespace:
-            raise Unchecked("it communicates with other ranks")
+            raise CannotCheck("it communicates with other ranks")
         if op.namespace not in ("aten", "prim", "prims", "profiler"):
-            raise Unchecked(FOREIGN)
+            raise CannotCheck(FOREIGN)
         # Attention draws only for dropout, which the real call would have shown.
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
-            raise Unchecked(RANDOM)
+            raise CannotCheck(RANDOM)
         if op is torch.ops.aten.view.dtype:
-            raise Unchecked("it reinterprets the bits of a tensor")
+            raise CannotCheck("it reinterprets the bits of a tensor")
         if not _addresses(written) <= self._owned:
-            raise Unchecked("it changes a tensor that is neither its own nor an argument")
+            raise CannotCheck("it changes a tensor that is neither its own nor an argument")
 
     def _widen(self, value: Any) -> Any:
         dtype = value.dtype if isinstance(value, Tensor) else value
@@ -201,7 +206,7 @@ class Float64(torch_private.QuietDispatchMode):
             trace.dtypes |= {torch.bfloat16} if precision == "bf16" else set()
 
     def disturb(self, x: Tensor, unit: float | None = None) -> Tensor:
-        """A rounded `x`, for code that runs under this mode."""
+        """`x` with simulated rounding noise, for code that runs under this mode."""
         with torch_private.unobserved():
             x = self._disturbed(x, unit=unit)
             self._owned |= _addresses(x)
@@ -247,7 +252,7 @@ class Float64(torch_private.QuietDispatchMode):
         return self._disturbed(x, unit=unit) if unit > self._unit else x
 
     def _choose(self, name: str, args: Any, result: Any) -> Any:
-        """Choose as the exact run did: an index out of range would end a GPU job."""
+        """Repeat the exact run's comparison or sort, as a bad index would crash a GPU job."""
         if _KINKS.fullmatch(name):
             self._as_chosen(args[1] > 0)
 
@@ -265,7 +270,7 @@ class Float64(torch_private.QuietDispatchMode):
             trace.choices.append(value.clone() if isinstance(value, Tensor) else value)
             return value
         if self._n_choices == len(trace.choices):
-            raise Unchecked(OTHER_PATH)
+            raise CannotCheck(OTHER_PATH)
         chosen = trace.choices[self._n_choices]
         self._n_choices += 1
         if not isinstance(value, Tensor):

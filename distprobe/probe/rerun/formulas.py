@@ -15,7 +15,7 @@ from distprobe import reference
 from distprobe.probe import torch_private
 from distprobe.probe.hooks.nested import tensors_in
 from distprobe.probe.patching import patch
-from distprobe.probe.rerun.float64 import FOREIGN, Float64, Unchecked
+from distprobe.probe.rerun.float64 import FOREIGN, CannotCheck, Float64
 
 # After one of these, autograd's derivative of a Function's forward is not its true gradient.
 _OPAQUE = re.compile(
@@ -38,7 +38,10 @@ class _Context:
 
 
 class UnfusedMode(TorchFunctionMode):
-    """Runs above `Float64`. `dtype` is the one that the module really got."""
+    """Replaces fused torch functions with plain formulas, whose operators `Float64` then runs.
+
+    `dtype` is the dtype of the module's real input.
+    """
 
     def __init__(self, arithmetic: Float64, dtype: torch.dtype) -> None:
         super().__init__()
@@ -67,12 +70,12 @@ class UnfusedMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, arithmetic = getattr(func, "__name__", ""), self._arithmetic
         if name == "data_ptr":
-            raise Unchecked(FOREIGN)
+            raise CannotCheck(FOREIGN)
         for device in ("cuda", "cpu"):
             if torch.is_autocast_enabled(device):
                 arithmetic.trace.autocast = torch.get_autocast_dtype(device)
         if name in _LEAVES_TORCH and args[0].dtype == torch.float64:
-            # What happens outside torch cannot be disturbed, so its input is.
+            # Noise cannot be added to code outside torch, so it is added to the input.
             args = (arithmetic.disturb(args[0]), *args[1:]) if arithmetic.noisy else args
         result = self._formulas.get(name, func)(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and args and getattr(args[0], "requires_grad", False):
@@ -90,9 +93,10 @@ class UnfusedMode(TorchFunctionMode):
         return reference.rms_norm(input, normalized_shape, weight, eps)
 
     def _differentiated(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """A Function's result with a backward that autograd derives, or None if that is unfair.
+        """A custom Function's result, with autograd's derivative in place of its own backward.
 
-        A straight-through estimator or a gradient reversal means its backward to be another.
+        Returns None if the two are meant to differ, as in a straight-through estimator or a
+        gradient reversal.
         """
         args = tuple(arg.clone() if isinstance(arg, Tensor) else arg for arg in args)
         context = [] if "setup_context" in vars(function) else [_Context(args)]
@@ -117,7 +121,7 @@ class UnfusedMode(TorchFunctionMode):
 
     @contextmanager
     def running(self, trust_functions: bool) -> Iterator[None]:
-        """The context of a module's forward. Other threads see torch as it was."""
+        """Patch torch for the rerun of a forward. Other threads see torch unchanged."""
         thread = threading.get_ident()
 
         def real_finfo(finfo: Callable[..., Any], dtype: Any = None) -> Any:

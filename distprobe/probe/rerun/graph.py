@@ -18,21 +18,22 @@ from distprobe.probe.output.recorder import quietly
 from distprobe.probe.rerun.copies import Source
 from distprobe.probe.rerun.float64 import widest
 
-# A node's number in the tap, and which of the node's results.
+# One output of an autograd node: the node's index in GradientHooks, and the output's number.
 Port = tuple[int, int]
 
 
 def edge_of(tensor: Tensor) -> Hashable:
-    """Where the gradient of `tensor`'s present values goes."""
+    """The autograd edge that will receive the gradient of `tensor`'s current values."""
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
 @dataclass(frozen=True)
-class Outlet:
-    """A way for the gradient of one of the call's results to come in."""
+class ResultEdge:
+    """An autograd edge through which the gradient of one of the call's results arrives."""
 
     slot: str
-    # If this is the base of the result: its strides, and the result's place in it.
+    # Set if the result is a view and this is the edge of its base. It holds the base's strides, and
+    # the view's shape, strides and offset.
     geometry: tuple[Any, ...] | None = None
 
     def of_result(self, gradient: Tensor) -> Tensor:
@@ -42,20 +43,20 @@ class Outlet:
         return gradient.new_empty_strided(gradient.shape, stride).copy_(gradient).as_strided(*place)
 
 
-def outlets_of(slot: str, tensor: Tensor) -> dict[Hashable, Outlet]:
-    outlets = {edge_of(tensor): Outlet(slot)}
+def result_edges_of(slot: str, tensor: Tensor) -> dict[Hashable, ResultEdge]:
+    result_edges = {edge_of(tensor): ResultEdge(slot)}
     base = torch_private.view_base(tensor) if type(tensor) is Tensor else None
     if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
         # Changing a view in place later cuts its own node out of the graph.
         offset = tensor.storage_offset() - base.storage_offset()
-        outlets[edge_of(base)] = Outlet(
+        result_edges[edge_of(base)] = ResultEdge(
             slot, (base.stride(), tensor.shape, tensor.stride(), offset)
         )
-    return outlets
+    return result_edges
 
 
 @dataclass
-class Flow:
+class CallGradients:
     """The gradients of one backward through the call, in float64."""
 
     task: int
@@ -73,18 +74,22 @@ class Flow:
     n_done: int = 0
 
 
-class Tap:
-    """Lives as long as the call's graph. It holds no node, which would make the two immortal."""
+class GradientHooks:
+    """Hooks on one call's autograd nodes, which collect its gradients during backward.
 
-    def __init__(self, done: Callable[[Flow], None]) -> None:
+    The nodes keep this object alive. It must not refer back to them, or the graph would never be
+    freed.
+    """
+
+    def __init__(self, done: Callable[[CallGradients], None]) -> None:
         self._done = done
         self._routes: list[list[Source | Port | None]] = []
-        self._outlets: dict[Port, Outlet] = {}
-        self._flow = Flow(-1)
+        self._result_edges: dict[Port, ResultEdge] = {}
+        self._flow = CallGradients(-1)
 
     def install(
         self,
-        outlets: Mapping[Any, Outlet],
+        result_edges: Mapping[Any, ResultEdge],
         sources: Mapping[Any, Source | None],
         is_own: Callable[[Any], bool],
         guarded: Callable[[Callable[..., Any]], Callable[..., Any]],
@@ -99,7 +104,7 @@ class Tap:
             if hasattr(node, "variable"):
                 return sources.get(id(node.variable))
             # Autocast casts a weight once, and all the calls that use it share that node.
-            if node.name() == "ToCopyBackward0" and (node, result) not in outlets:
+            if node.name() == "ToCopyBackward0" and (node, result) not in result_edges:
                 if hasattr(leaf := node.next_functions[0][0], "variable"):
                     return sources.get(id(leaf.variable))
             if not is_own(node):
@@ -109,9 +114,9 @@ class Tap:
                 nodes.append(node)
             return numbers[node], result
 
-        for edge, outlet in outlets.items():
+        for edge, result_edge in result_edges.items():
             if isinstance(edge, tuple) and isinstance(port := route(*edge), tuple):
-                self._outlets.setdefault(port, outlet)
+                self._result_edges.setdefault(port, result_edge)
         # The list grows as the walk finds more.
         for node in nodes:
             self._routes.append([route(*edge) for edge in node.next_functions])
@@ -123,7 +128,7 @@ class Tap:
 
     def _before(self, number: int, gradients: tuple[Tensor | None, ...]) -> None:
         if self._flow.task != torch_private.backward_id():
-            self._flow = Flow(torch_private.backward_id())
+            self._flow = CallGradients(torch_private.backward_id())
         flow, ahead = self._flow, [number]
         while ahead:
             if (node := ahead.pop()) not in flow.reached:
@@ -134,13 +139,15 @@ class Tap:
                 if gradient is not None:
                     self._receive(flow, (number, result), _wide(gradient))
 
-    def _receive(self, flow: Flow, port: Port, total: Tensor) -> None:
+    def _receive(self, flow: CallGradients, port: Port, total: Tensor) -> None:
         inner, rounding = flow.sent.pop(port, (0.0, 0.0))
         outer = total.sub_(inner)
-        if (outlet := self._outlets.get(port)) is None:
+        if (result_edge := self._result_edges.get(port)) is None:
             flow.leaked = flow.leaked or bool(torch.linalg.vector_norm(outer) > rounding)
         else:
-            flow.incoming[outlet.slot] = outlet.of_result(outer) + flow.incoming.get(outlet.slot, 0)
+            flow.incoming[result_edge.slot] = result_edge.of_result(outer) + flow.incoming.get(
+                result_edge.slot, 0
+            )
 
     def _note_layer_norm(self, gradients: Any, received: Any) -> None:
         # Torch's CPU kernel adds up its parameters' gradients row by row, in the input's dtype.
@@ -161,10 +168,10 @@ class Tap:
                     self._send(flow, route, gradient)
         flow.n_done += 1
         if flow.n_done == len(flow.reached):
-            self._flow = Flow(-1)
+            self._flow = CallGradients(-1)
             self._done(flow)
 
-    def _send(self, flow: Flow, route: Source | Port, gradient: Tensor) -> None:
+    def _send(self, flow: CallGradients, route: Source | Port, gradient: Tensor) -> None:
         wide, info = _wide(gradient), torch.finfo(gradient.dtype)
         flow.dtypes.add(gradient.dtype.to_real())
         if isinstance(route, Source):

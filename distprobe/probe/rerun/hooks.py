@@ -10,8 +10,12 @@ from torch import nn
 from distprobe.probe import torch_private
 
 
-class Edge:
-    """Calls `listener(module, args, keywords or output)` at one end of each call of `module`."""
+class OrderedHook:
+    """A forward hook or pre-hook that stays first or last among the hooks of `module`.
+
+    It calls `listener(module, args, kwargs)` before forward, or `listener(module, args, output)`
+    after it.
+    """
 
     def __init__(
         self,
@@ -47,4 +51,4 @@ class Edge:
             self._listener(module, args, value)
 
 
-torch_private.never_compile_alone(Edge.__call__)
+torch_private.never_compile_alone(OrderedHook.__call__)

@@ -11,7 +11,7 @@ from torch import Tensor
 from distprobe import reference
 from distprobe.probe.model.optimizers import is_zero
 from distprobe.probe.model.weights import Weight
-from distprobe.probe.rerun.float64 import Float64, Trace, Unchecked
+from distprobe.probe.rerun.float64 import CannotCheck, Float64, Trace
 from distprobe.probe.rerun.tolerance import Verdict, judge
 
 _ELEMENTWISE = (
@@ -24,7 +24,7 @@ _SCALAR_ERROR = 2e-4
 
 
 def stepping(optimizer: Any) -> Any:
-    """The optimizer that does this rank's arithmetic."""
+    """The optimizer that updates this rank's weights. ZeroRedundancyOptimizer wraps it."""
     return optimizer.optim if is_zero(optimizer) else optimizer
 
 
@@ -34,7 +34,7 @@ def standard_class(optimizer: Any) -> Any:
         if kind.__name__ in (*_ELEMENTWISE, *_ON_WHOLE_TENSORS):
             if kind is getattr(torch.optim, kind.__name__, None):
                 return kind
-    raise Unchecked("its step has no float64 reference")
+    raise CannotCheck("its step has no float64 reference")
 
 
 def _values(optimizer: Any, weight: Weight) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def _copied(values: dict[str, Any], wide: bool = False) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False)
 class PendingStep:
-    """What a parameter's step starts from."""
+    """Copies of one parameter, its gradient and its state, from before the optimizer's step."""
 
     weight: Weight
     kind: Any
@@ -107,11 +107,11 @@ def prepare_step(optimizer: Any, weight: Weight, group: Any, scale: Any) -> Pend
     if weight.held().grad is None or gradient is None or not gradient[0].numel():
         return None
     if kind.__name__ in _ON_WHOLE_TENSORS and gradient[1].region is not None:
-        raise Unchecked("its step needs whole parameters, and they are sharded")
+        raise CannotCheck("its step needs whole parameters, and they are sharded")
     if gradient[0].layout != torch.strided or gradient[0].is_complex():
-        raise Unchecked("some of its gradients are sparse or complex")
+        raise CannotCheck("some of its gradients are sparse or complex")
     if gradient[1].layout == "partial":
-        raise Unchecked("it communicates with other ranks")
+        raise CannotCheck("it communicates with other ranks")
 
     def number(value: Any) -> Any:
         if isinstance(value, tuple | list):

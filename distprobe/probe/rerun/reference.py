@@ -22,18 +22,18 @@ from distprobe.probe.model.optimizers import held_by
 from distprobe.probe.model.wrappers import module_type, unwrap
 from distprobe.probe.output.recorder import quietly
 from distprobe.probe.output.rows import Item
-from distprobe.probe.rerun.call import Recording, Script, output_slots, random_state
+from distprobe.probe.rerun.call import CallRecorder, Replay, output_slots, random_state
 from distprobe.probe.rerun.copies import COMPILED, is_ordinary
-from distprobe.probe.rerun.float64 import Unchecked
-from distprobe.probe.rerun.graph import Flow
-from distprobe.probe.rerun.hooks import Edge
+from distprobe.probe.rerun.float64 import CannotCheck
+from distprobe.probe.rerun.graph import CallGradients
+from distprobe.probe.rerun.hooks import OrderedHook
 from distprobe.probe.rerun.optimizer import PendingStep, prepare_step, stepping
 from distprobe.probe.rerun.tolerance import Verdict, judge, rerunning
 from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.update import Update
 
 KIND = "reference"
-# Ends the slot of a result that the job's own hook or patch has had a hand in.
+# Appended to the slot of a result that the job's own hook or patch may have changed.
 HOOKED = " (hooked)"
 
 
@@ -47,24 +47,24 @@ class _Subject:
 
 
 @dataclass(eq=False)
-class _Running:
+class _OpenCall:
     """A module call that has begun and not ended."""
 
     module: nn.Module
     subject: _Subject
     # The exception that was being handled as it began.
     handling: BaseException | None
-    recording: Recording | None = None
-    # The call that this one is a child of, and how to tell it of the output.
-    parent: "tuple[_Running, Callable[[Any], None]] | None" = None
-    # Its own results, and the generators' state then, to hold the job's hooks against.
+    recorder: CallRecorder | None = None
+    # The parent module's call, and the function that records this call's output in it.
+    parent: "tuple[_OpenCall, Callable[[Any], None]] | None" = None
+    # The checked results and the random state after forward, for checking the job's hooks.
     verdicts: list[Verdict] = field(default_factory=list)
     random_state: Any = None
 
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.stack: list[_Running] = []
+        self.stack: list[_OpenCall] = []
 
 
 def _compiled(model: Model) -> set[nn.Module]:
@@ -81,7 +81,7 @@ class Reference(Collector):
         super().__init__(context)
         self._edges = HookSet()
         # For a module and a tag, the function that hooks the module.
-        self._wanted: dict[tuple[weakref.ref[nn.Module], Hashable], Callable[..., Edge]] = {}
+        self._wanted: dict[tuple[weakref.ref[nn.Module], Hashable], Callable[..., OrderedHook]] = {}
         self._armed = False
         self._calls = _Calls()
         self._subjects: dict[str, _Subject] = {}
@@ -108,7 +108,8 @@ class Reference(Collector):
                 elif name in chosen:
                     self._want(unwrap(module), name, self._start, key, before=True, first=False)
                     self._want(unwrap(module), name, self._finish, key, before=False, first=True)
-                # Around the job's own hooks. Those on a compiled block's wrapper stay outside it.
+                # These two run before and after all of the job's own hooks. On a compiled block
+                # they go on the wrapper, outside the compiled code.
                 if module in below and (module not in compiled or unwrap(module) is not module):
                     self._want(module, name, self._enter, key, before=True, first=True)
                     self._want(module, name, self._leave, key, before=False, first=False)
@@ -116,7 +117,7 @@ class Reference(Collector):
     def _want(self, module: nn.Module, name: str, act: Any, key: str, **where: Any) -> None:
         listener = self._guarded(partial(act, key, name))
         self._wanted[weakref.ref(module), (name, key, act)] = partial(
-            Edge, listener=listener, armed=lambda: self._armed, **where
+            OrderedHook, listener=listener, armed=lambda: self._armed, **where
         )
 
     def prepare(self, kinds: frozenset[str]) -> None:
@@ -135,22 +136,22 @@ class Reference(Collector):
             edge.keep_place()
 
     @contextmanager
-    def _checking(self, name: str, running: _Running | None = None) -> Iterator[None]:
-        """Work unseen by autograd. If `name` turns out not to be checkable, note why."""
+    def _checking(self, name: str, running: _OpenCall | None = None) -> Iterator[None]:
+        """Run the block hidden from autograd. If it raises CannotCheck, list `name` as skipped."""
         done = False
         try:
             with quietly():
                 yield
             done = True
-        except Unchecked as reason:
+        except CannotCheck as reason:
             self._skip(name, str(reason))
         finally:
             if running is not None and not done:
-                running.recording = None
+                running.recorder = None
 
     def _enter(self, key: str, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if rerunning():
-            raise Unchecked(f"its code holds {name} in a closure, which cannot be copied")
+            raise CannotCheck(f"its code holds {name} in a closure, which cannot be copied")
         call = Call(torch.is_grad_enabled(), autocast_dtype())
         # Reentrant checkpointing sends the gradients through the recomputed calls.
         if not (torch_private.in_backward() or self.context.in_step(key, call)):
@@ -158,15 +159,15 @@ class Reference(Collector):
         if KIND not in self.context.clock.kinds or torch_private.is_transformed():
             return
         stack = self._calls.stack
-        running = _Running(module, self._subjects[name], sys.exc_info()[1])
-        if stack and (recording := stack[-1].recording) and not recording.script.registered:
+        running = _OpenCall(module, self._subjects[name], sys.exc_info()[1])
+        if stack and (recorder := stack[-1].recorder) and not recorder.replay.registered:
             parent = stack[-1]
             with self._checking(parent.subject.name, parent):
                 short = name.removeprefix(f"{parent.subject.name}.")
-                running.parent = parent, recording.enter_child(short, module, args, kwargs)
+                running.parent = parent, recorder.enter_child(short, module, args, kwargs)
         stack.append(running)
 
-    def _current(self, name: str) -> _Running | None:
+    def _current(self, name: str) -> _OpenCall | None:
         stack = self._calls.stack
         return stack[-1] if stack and stack[-1].subject.name == name else None
 
@@ -174,38 +175,40 @@ class Reference(Collector):
         if running := self._current(name):
             self._fired.add(name)
             with self._checking(name):
-                running.recording = Recording(module, args, kwargs, autocast_dtype())
+                running.recorder = CallRecorder(module, args, kwargs, autocast_dtype())
 
     def _finish(self, key: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if not (running := self._current(name)) or not (recording := running.recording):
+        if not (running := self._current(name)) or not (recorder := running.recorder):
             return
-        running.recording = None
-        script, differentiated = recording.script, torch.is_grad_enabled()
+        running.recorder = None
+        replay, differentiated = recorder.replay, torch.is_grad_enabled()
         with self._checking(name):
-            recording.finish(output)
-            if not torch_private.in_backward() and recording.results:
+            recorder.finish(output)
+            if not torch_private.in_backward() and recorder.results:
                 running.verdicts = judge(
-                    lambda arithmetic: script.rerun(arithmetic)[0],
-                    recording.results,
-                    script.trace(),
+                    lambda arithmetic: replay.rerun(arithmetic)[0],
+                    recorder.results,
+                    replay.trace(),
                 )
                 running.random_state = random_state()
-                self._record(running.subject, running.verdicts, hooked=script.patched)
-            if differentiated and recording.results:
-                if recording.no_backward:
-                    self._skip(f"{name} (backward)", recording.no_backward)
+                self._record(running.subject, running.verdicts, hooked=replay.patched)
+            if differentiated and recorder.results:
+                if recorder.no_backward:
+                    self._skip(f"{name} (backward)", recorder.no_backward)
                 else:
-                    recording.tap(partial(self._backward, running.subject, script), self._guarded)
+                    recorder.hook_gradients(
+                        partial(self._backward, running.subject, replay), self._guarded
+                    )
 
     def _leave(self, key: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if rerunning() or not (running := self._current(name)):
             return
         self._calls.stack.pop()
         failed = sys.exc_info()[1] is not running.handling
-        if running.parent and running.parent[0].recording:
+        if running.parent and running.parent[0].recorder:
             parent, tell = running.parent
             if failed:
-                parent.recording = None
+                parent.recorder = None
             else:
                 with self._checking(parent.subject.name, parent):
                     tell(output)
@@ -213,8 +216,8 @@ class Reference(Collector):
             with quietly():
                 self._check_hooks(running, dict(output_slots(output)))
 
-    def _check_hooks(self, running: _Running, outputs: dict[str, Tensor]) -> None:
-        """If a hook has changed an output, and not at random, judge what the job goes on with."""
+    def _check_hooks(self, running: _OpenCall, outputs: dict[str, Tensor]) -> None:
+        """Check the outputs again if a forward hook changed them and drew no random number."""
         changed = [
             replace(verdict, actual=output.detach())
             for verdict in running.verdicts
@@ -227,14 +230,14 @@ class Reference(Collector):
         if changed and random_state() == running.random_state:
             self._record(running.subject, changed, hooked=True)
 
-    def _backward(self, subject: _Subject, script: Script, flow: Flow) -> None:
+    def _backward(self, subject: _Subject, replay: Replay, flow: CallGradients) -> None:
         if KIND not in self.context.clock.kinds:
             return
         name = f"{subject.name} (backward)"
         with self._checking(name):
-            verdicts, trace = script.judge_backward(flow)
+            verdicts, trace = replay.judge_backward(flow)
             self._record(
-                subject, verdicts, hooked=script.patched, scale=self.context.clock.loss_scale
+                subject, verdicts, hooked=replay.patched, scale=self.context.clock.loss_scale
             )
             if trace.trusted:
                 functions = ", ".join(sorted(trace.trusted))

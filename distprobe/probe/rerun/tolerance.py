@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from distprobe.probe.output.recorder import quietly
-from distprobe.probe.rerun.float64 import Float64, Trace, Unchecked
+from distprobe.probe.rerun.float64 import CannotCheck, Float64, Trace
 
 # An element may be off by this many standard deviations of the noisy runs.
 SIGMAS = 8
-# One noisy run clears nearly every correct result. Blaming one takes more, and a near miss most.
+# How many noisy runs have been made at each point where checking may stop. One is enough to pass
+# nearly every correct result. A result needs 16 to fail, or 48 if it is within NEAR_MISS times its
+# tolerance.
 SAMPLES = (1, 4, 16, 48)
 NEAR_MISS = 4
 
@@ -28,7 +30,7 @@ class Verdict:
     actual: Tensor
     reference: Tensor
     tolerance: Tensor
-    # The least precise dtype on the way.
+    # The least precise dtype that the computation went through.
     dtype: torch.dtype
 
     def error(self) -> Tensor:
@@ -64,12 +66,15 @@ def _run(compute: Compute, trace: Trace, seed: int | None) -> dict[str, Tensor]:
                 results = compute(arithmetic)
         except Exception as error:
             cause = str(error).partition("\n")[0][:200]
-            raise Unchecked(f"its float64 rerun raised {type(error).__name__}: {cause}") from None
+            raise CannotCheck(f"its float64 rerun raised {type(error).__name__}: {cause}") from None
     return {slot: result.detach().to_dense().double() for slot, result in results.items()}
 
 
 def _deviation(variance: Tensor) -> Tensor:
-    """A few samples can make an element look exact by chance. Its row and column cannot."""
+    """Each element's standard deviation, raised to what its row and column suggest.
+
+    With few noisy runs, a single element's variance can be near zero by chance.
+    """
     table = variance.nan_to_num(0, 0).reshape(-1, variance.shape[-1] if variance.ndim else 1)
     table = table.squeeze(1).unsqueeze(0) if table.shape[1] == 1 else table
     rows, columns = table.mean(1, keepdim=True), table.mean(0, keepdim=True)
@@ -100,7 +105,7 @@ def judge(
         for slot, actual in actuals.items():
             if slot in exact and exact[slot].shape != actual.shape:
                 shapes = f"{list(actual.shape)}, and its reference {list(exact[slot].shape)}"
-                raise Unchecked(f"its {slot} has the shape {shapes}")
+                raise CannotCheck(f"its {slot} has the shape {shapes}")
             if slot in exact and actual.numel():
                 verdicts.append(Verdict(slot, actual, exact[slot], exact[slot], trace.dtype))
         squares = {verdict.slot: torch.zeros_like(verdict.reference) for verdict in verdicts}
@@ -120,7 +125,9 @@ def judge(
             if worst <= 1 or (worst > NEAR_MISS and samples >= SAMPLES[-2]):
                 break
         if worst > 1 and trace.unstable:
-            raise Unchecked("it sorts, rounds or compares values that rounding can tip either way")
+            raise CannotCheck(
+                "it sorts, rounds or compares values that rounding can tip either way"
+            )
         if math.isinf(worst) and any(peak > trace.largest / 2 for peak in trace.peaks):
-            raise Unchecked("its values overflowed the dtype")
+            raise CannotCheck("its values overflowed the dtype")
         return verdicts
