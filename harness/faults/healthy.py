@@ -29,6 +29,10 @@ def _warm_up_and_decay(step):
     return min(step / 10, (1 + math.cos(math.pi * (step - 10) / 13)) / 2 if step > 10 else 1)
 
 
+def _long_cosine(step):
+    return min(step / 30, (1 + math.cos(math.pi * step / 300)) / 2)
+
+
 HEALTHY = {
     "gpt_ddp": Job(GPT, steps=24, lr=1e-2),
     "gpt_fsdp": Job(GPT, layout="fsdp", steps=8, clip=0.5),
@@ -55,4 +59,11 @@ HEALTHY = {
     "sparse_selection": Job(
         GPT, steps=40, attach={"steps": "0-:5", "ranks": "1,3", "sketch": 0, "histogram": False}
     ),
+    # These run until the model has learnt its task, when gradients are small and erratic.
+    "long_memorising": Job(MLP, epoch=4, lr=1e-2, steps=400),
+    "long_fp16_resumed": Job(
+        MLP, autocast=torch.float16, loss_scale=2.0**16, clip=1.0, resume_at=200, steps=300
+    ),
+    "long_cnn_sgd": Job(CNN, optimizer=MOMENTUM, lr=0.1, steps=300),
+    "long_gpt_cosine": Job(GPT, schedule=_long_cosine, lr=1e-2, clip=1.0, steps=300),
 }

@@ -1,4 +1,9 @@
-"""Jobs in which one thing is wrong. Each fault is caused as it is in real jobs."""
+"""Jobs in which one thing is wrong. Each fault is caused as it is in real jobs.
+
+Where a fault touches many tensors, a rule names the one that is computed first. For gradients that
+is the one nearest the loss, and autograd finishes a Linear's bias before its weight. Each
+step has an `unclipped_grad` row before the `grad` row, whether or not the job clips.
+"""
 
 import os
 import signal
@@ -11,12 +16,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from distprobe.probe.output import writer
 from harness.faults.healthy import MOMENTUM, to_bfloat16
 from harness.faults.tasks import CNN, GPT, LORA, LSTM, MLP, SIGMOIDS, STAGE
 from harness.faults.training import WORLD_SIZE, Expected, Job, cross_entropy
 
 AT = 8
 EVERY_RANK = tuple(range(WORLD_SIZE))
+# No rank can be named for a reduced gradient, or for a weight that is the same on all ranks.
+NO_RANK = ()
 
 
 def _when(trainer, ranks, lasting):
@@ -190,8 +198,10 @@ def _save_stale_head(trainer):
     trainer.save = save
 
 
-def _die(x):
-    os.kill(os.getpid(), signal.SIGKILL)
+def _kill(trainer):
+    """Rank 2 is killed inside a layer before its first file is due, however busy the machine is."""
+    writer.FIRST_INTERVAL = writer.LAST_INTERVAL = 3600.0
+    _changed_output("layers.1.0", lambda x: os.kill(os.getpid(), signal.SIGKILL), [2])(trainer)
 
 
 def _hang(trainer):
@@ -214,24 +224,25 @@ _FP16 = {"autocast": torch.float16}
 
 PLANTED = {
     "nan_in_batch": Job(
-        CNN, Expected("non_finite", AT, (1,), "model"), plant=_changed_batch(_one_nan, [1])
+        CNN, Expected("non_finite", AT, (1,), "input", "model"), plant=_changed_batch(_one_nan, [1])
     ),
     "nan_in_forward": Job(
         GPT,
-        Expected("non_finite", AT, (2,), "blocks.1"),
+        Expected("non_finite", AT, (2,), "activation", "blocks.1"),
         plant=_changed_output("blocks.1.mlp", torch.log, [2]),
         layout="fsdp",
         steps=10,
     ),
     "nan_in_backward": Job(
         MLP,
-        Expected("non_finite", AT, (3,), "layers.1*"),
+        Expected("non_finite", AT, (3,), "local_grad", "layers.1.0.bias"),
         plant=_changed_output("layers.1.0", _root_of_zero, [3]),
         clip=1.0,
     ),
+    # Under autocast, plain torch finishes a Linear's weight before its bias.
     "nan_behind_scaler": Job(
         MLP,
-        Expected("non_finite", AT, (3,), "layers.1*"),
+        Expected("non_finite", AT, (3,), "local_grad", "layers.1.0.weight"),
         plant=_changed_output("layers.1.0", _root_of_zero, [3], lasting=True),
         loss_scale=1024,
         steps=16,
@@ -239,73 +250,136 @@ PLANTED = {
     ),
     "nan_in_pipeline": Job(
         STAGE,
-        Expected("non_finite", AT, (1,), "layers.0"),
+        Expected("non_finite", AT, (1,), "activation", "layers.0"),
         plant=_changed_output("layers.0.0", _one_nan, [1]),
         layout="pipeline",
     ),
+    # Weights are read as a step begins, so step 0's update shows at step 1.
     "layernorm_drift": Job(
         GPT,
-        Expected("replica_drift", 0, EVERY_RANK, "norm.*"),
+        Expected("replica_drift", 1, EVERY_RANK, "param", "norm.weight"),
         plant=_unsummed_norm_gradient,
         layout="tp",
         steps=4,
     ),
     "bit_flip": Job(
         LSTM,
-        Expected("replica_drift", AT, (2,), "head.weight"),
+        Expected("replica_drift", AT, (2,), "param", "head.weight"),
         plant=_flip_a_bit("head.weight", 2),
     ),
-    "bypassed_ddp": Job(MLP, Expected("unsynced_grads", 0, EVERY_RANK), plant=_bypass_ddp),
+    "bypassed_ddp": Job(
+        MLP, Expected("unsynced_grads", 0, EVERY_RANK, "grad", "head.bias"), plant=_bypass_ddp
+    ),
     "stuck_in_no_sync": Job(
-        CNN, Expected("unsynced_grads", AT, EVERY_RANK), plant=_stay_in_no_sync
+        CNN, Expected("unsynced_grads", AT, EVERY_RANK, "grad", "4.bias"), plant=_stay_in_no_sync
     ),
     "hook_drops_rank": Job(
         MLP,
-        Expected("bad_reduction", AT, (1,)),
+        Expected("bad_reduction", AT, (1,), "unclipped_grad", "head.bias"),
         plant=_reduce_with(lambda trainer: 0 if _when(trainer, [1], True) else 1 / WORLD_SIZE),
         clip=0.1,
     ),
-    "hook_sums": Job(CNN, Expected("bad_reduction", 0), plant=_reduce_with(lambda trainer: 1)),
-    "no_sampler": Job(MLP, Expected("duplicate_data", 0, EVERY_RANK), plant=_no_sampler, epoch=20),
+    "hook_sums": Job(
+        CNN,
+        Expected("bad_reduction", 0, NO_RANK, "unclipped_grad", "4.bias"),
+        plant=_reduce_with(lambda trainer: 1),
+    ),
+    "no_sampler": Job(
+        MLP,
+        Expected("duplicate_data", 0, EVERY_RANK, "input", "model"),
+        plant=_no_sampler,
+        epoch=20,
+    ),
     "one_data_seed": Job(
-        GPT, Expected("duplicate_data", 0, EVERY_RANK), plant=_same_data, layout="fsdp_tp", steps=4
+        GPT,
+        Expected("duplicate_data", 0, EVERY_RANK, "input", "model"),
+        plant=_same_data,
+        layout="fsdp_tp",
+        steps=4,
     ),
     "resume_restarts_data": Job(
-        MLP, Expected("replayed_data", AT), plant=_restart_data, resume_at=AT
+        MLP,
+        Expected("replayed_data", AT, EVERY_RANK, "input", "model"),
+        plant=_restart_data,
+        resume_at=AT,
     ),
-    "no_set_epoch": Job(CNN, Expected("replayed_data", 5), plant=_never_set_epoch, epoch=5),
-    "detach": Job(MLP, Expected("no_gradient", 0, name="layers.0.*"), plant=_detach, unused=True),
+    "no_set_epoch": Job(
+        CNN,
+        Expected("replayed_data", 5, EVERY_RANK, "input", "model"),
+        plant=_never_set_epoch,
+        epoch=5,
+    ),
+    "detach": Job(
+        MLP,
+        Expected("no_gradient", 0, NO_RANK, "grad", "layers.0.0.bias"),
+        plant=_detach,
+        unused=True,
+    ),
+    # Every adapter is cut off, and this one is nearest the loss.
     "lora_cut_off": Job(
         LORA,
-        Expected("no_gradient", 0, name="*lora*"),
+        Expected("no_gradient", 0, NO_RANK, "grad", "blocks.1.v.lora_b.weight"),
         plant=_reentrant_checkpointing,
         unused=True,
         steps=6,
     ),
     "replaced_head": Job(
-        MLP, Expected("not_updated", 0, name="head.*"), plant=_optimizer_before_new_head
+        MLP,
+        Expected("not_updated", 0, NO_RANK, "update", "head.bias"),
+        plant=_optimizer_before_new_head,
     ),
-    "bf16_swallows": Job(GPT, Expected("not_updated", 0), prepare=to_bfloat16, lr=1e-5, steps=6),
-    "no_zero_grad": Job(MLP, Expected("stale_grads", 1), plant=_never_zero_grad),
+    # The rule names the weight that loses most updates, and this one is by far the largest.
+    "bf16_swallows": Job(
+        GPT,
+        Expected("not_updated", 0, NO_RANK, "update", "tokens.weight"),
+        prepare=to_bfloat16,
+        lr=1e-5,
+        steps=6,
+    ),
+    # The head's bias has 4 elements, which is too few for the rule.
+    "no_zero_grad": Job(
+        MLP,
+        Expected("stale_grads", 1, NO_RANK, "unclipped_grad", "head.weight"),
+        plant=_never_zero_grad,
+    ),
+    # The head is tied to the embedding, so its gradient is finished last.
     "no_zero_grad_clipped": Job(
-        GPT, Expected("stale_grads", 1), plant=_never_zero_grad, layout="fsdp", clip=0.5, steps=5
+        GPT,
+        Expected("stale_grads", 1, NO_RANK, "unclipped_grad", "norm.weight"),
+        plant=_never_zero_grad,
+        layout="fsdp",
+        clip=0.5,
+        steps=5,
     ),
-    "fp16_unscaled": Job(MLP, Expected("underflow", 0), plant=_loss_times(1e-3), **_FP16),
-    "fp16_collapsed_scale": Job(MLP, Expected("underflow", 0), loss_scale=2.0**-10, **_FP16),
+    # In these two, the first captured gradient, of the last block's output, is already near 1e-5.
+    "fp16_unscaled": Job(
+        MLP,
+        Expected("underflow", 0, NO_RANK, "activation_grad", "layers.2"),
+        plant=_loss_times(1e-3),
+        **_FP16,
+    ),
+    "fp16_collapsed_scale": Job(
+        MLP,
+        Expected("underflow", 0, NO_RANK, "activation_grad", "layers.2"),
+        loss_scale=2.0**-10,
+        **_FP16,
+    ),
     "near_fp16_limit": Job(
         GPT,
-        Expected("overflow_risk", 0, name="blocks.1"),
+        Expected("overflow_risk", 0, EVERY_RANK, "activation", "blocks.1"),
         prepare=_large_weights,
         loss_scale=2.0**16,
         steps=6,
         **_FP16,
     ),
     "bad_batch": Job(
-        CNN, Expected("spike", AT, (1,), "model"), plant=_changed_batch(lambda x: x * 20, [1])
+        CNN,
+        Expected("spike", AT, (1,), "input", "model"),
+        plant=_changed_batch(lambda x: x * 20, [1]),
     ),
     "bad_labels": Job(
         CNN,
-        Expected("spike", 3 * AT, (2,), "loss"),
+        Expected("spike", 3 * AT, (2,), "logged", "loss"),
         plant=_wrong_labels,
         optimizer=MOMENTUM,
         lr=0.1,
@@ -313,65 +387,88 @@ PLANTED = {
     ),
     "bad_device": Job(
         GPT,
-        Expected("spike", AT, (3,), "blocks.0"),
+        Expected("spike", AT, (3,), "activation", "blocks.0"),
         plant=_changed_output("blocks.0.mlp", lambda x: x * 256, [3]),
     ),
+    # The rule dates a rise from its last step in the lowest 8%, and 8% of 23 equal steps is 1.8.
     "growing_logits": Job(
-        MLP, Expected("growth", name="head*"), plant=_swelling("head.weight", 1.25), steps=24
+        MLP,
+        Expected("growth", 1, NO_RANK, "param", "head.weight"),
+        plant=_swelling("head.weight", 1.25),
+        steps=24,
     ),
+    # The branch starts at a third of the embeddings' size, so it has overtaken them by step 5.
     "growing_residual": Job(
         GPT,
-        Expected("growth", name="blocks.0*"),
+        Expected("growth", range(6), NO_RANK, "activation", "blocks.0"),
         plant=_swelling("blocks.0.mlp.2.weight", 1.25),
         steps=24,
     ),
-    "deep_sigmoids": Job(SIGMOIDS, Expected("vanishing", 0, name="layers.0.*")),
-    "gradients_at_eps": Job(CNN, Expected("vanishing", 0), plant=_loss_times(1e-8)),
+    "deep_sigmoids": Job(SIGMOIDS, Expected("vanishing", 0, NO_RANK, "grad", "layers.0.0.weight")),
+    # The rule names the smallest gradient. Plain torch on one process finds this one smallest.
+    "gradients_at_eps": Job(
+        CNN, Expected("vanishing", 0, NO_RANK, "grad", "0.0.weight"), plant=_loss_times(1e-8)
+    ),
     "unnormalised_rank": Job(
         MLP,
-        Expected("outlier_rank", AT, (2,), "model"),
+        Expected("outlier_rank", AT, (2,), "input", "model"),
         plant=_changed_batch(lambda x: x * 2, [2], lasting=True),
     ),
     "faulty_rank": Job(
         LSTM,
-        Expected("outlier_rank", AT, (0,), "embed"),
+        Expected("outlier_rank", AT, (0,), "activation", "embed"),
         plant=_changed_output("embed", lambda x: x / 4, [0], lasting=True),
     ),
     "stages_share_seed": Job(
-        STAGE, Expected("identical_init", 0), prepare=_one_seed_for_stages, layout="pipeline"
+        STAGE,
+        Expected("identical_init", 0, EVERY_RANK, "param", "layers.0.0.weight"),
+        prepare=_one_seed_for_stages,
+        layout="pipeline",
     ),
+    # The rule names the first weight that is a copy of an earlier one.
     "layers_share_seed": Job(
-        MLP, Expected("identical_init", 0, name="layers.*"), prepare=_one_seed_for_layers
+        MLP,
+        Expected("identical_init", 0, NO_RANK, "param", "layers.1.0.weight"),
+        prepare=_one_seed_for_layers,
     ),
+    # In these two, all the state is lost, so the model's first parameter is named.
     "adam_not_restored": Job(
-        MLP, Expected("bad_resume", AT), plant=_forget("optimizer"), resume_at=AT
+        MLP,
+        Expected("bad_resume", AT, NO_RANK, "optimizer_state", "layers.0.0.weight"),
+        plant=_forget("optimizer"),
+        resume_at=AT,
     ),
     "momentum_not_restored": Job(
         CNN,
-        Expected("bad_resume", AT),
+        Expected("bad_resume", AT, NO_RANK, "optimizer_state", "0.0.weight"),
         plant=_forget("optimizer"),
         optimizer=MOMENTUM,
         resume_at=AT,
         overlap=2,
     ),
+    # The rule names the weight that is furthest off. In plain torch, this one has moved most.
     "weights_not_restored": Job(
-        LSTM, Expected("bad_resume", AT), plant=_forget("model"), resume_at=AT
+        LSTM,
+        Expected("bad_resume", AT, NO_RANK, "param", "head.bias"),
+        plant=_forget("model"),
+        resume_at=AT,
     ),
     "stale_checkpoint": Job(
         MLP,
-        Expected("checkpoint_mismatch", AT - 1, name="*head.weight"),
+        Expected("checkpoint_mismatch", AT - 1, NO_RANK, "saved_param", "model.head.weight"),
         plant=_save_stale_head,
         resume_at=AT,
     ),
+    # The rank dies before it has written a file, so its last tensor is lost.
     "killed_rank": Job(
         MLP,
-        Expected("missing_rank", AT, (2,)),
-        plant=_changed_output("layers.1.0", _die, [2]),
+        Expected("missing_rank", AT, (2,), None, None),
+        plant=_kill,
         fatal=True,
     ),
     "hung_rank": Job(
         MLP,
-        Expected("missing_rank", AT, (1,), "layers.0"),
+        Expected("missing_rank", AT, (1,), "activation", "layers.0"),
         plant=_hang,
         fatal=True,
     ),

@@ -5,7 +5,6 @@ import io
 import os
 import traceback
 import warnings
-from fnmatch import fnmatchcase
 
 import torch.distributed as dist
 
@@ -63,10 +62,7 @@ def misses(job, diagnosis):
     if not findings:
         return ["no finding"]
     first = findings[0]
-    right = {
-        "rule": first.rule == expected.rule,
-        "step": expected.step is None or first.step in range(expected.step - 1, expected.step + 2),
-        "ranks": expected.ranks in (None, first.ranks),
-        "name": expected.name is None or fnmatchcase(first.name or "", expected.name),
-    }
+    steps = expected.step if isinstance(expected.step, range) else [expected.step]
+    right = {key: getattr(first, key) == value for key, value in vars(expected).items()}
+    right["step"] = first.step in steps
     return [f"{key} is not {getattr(expected, key)}" for key, fine in right.items() if not fine]

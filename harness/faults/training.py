@@ -28,14 +28,16 @@ _MESHES = {"fsdp": (4, 1), "hsdp": (2, 2), "tp": (1, 4), "fsdp_tp": (2, 2)}
 
 @dataclass(frozen=True)
 class Expected:
-    """What the first finding must say. None leaves a field open."""
+    """What the first finding must say, worked out from the fault and from docs/diagnose.md."""
 
     rule: str
-    # The step at which the fault starts. A finding may be one step off.
-    step: int | None = None
-    ranks: tuple[int, ...] | None = None
-    # A glob for the tensor's name.
-    name: str | None = None
+    # A range only where the step depends on how training goes.
+    step: int | range
+    # Empty where no rank can be named, as for a gradient that has been reduced.
+    ranks: tuple[int, ...]
+    # The tensor's kind of row and its name, or None for both where no tensor can be named.
+    kind: str | None
+    name: str | None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import pyarrow.compute as pc
@@ -110,7 +111,11 @@ def test_the_printed_command_runs(folder_of, capsys):
 def test_the_default_probes_are_enough_for_these_faults(folder_of, tmp_path, name):
     keep = pc.field("kind").isin(["grad", "activation"])
     diagnosis = thinned(folder_of(name), tmp_path / "run", keep).diagnose()
-    assert misses(PLANTED[name], diagnosis) == []
+    job = PLANTED[name]
+    if job.expected.kind == "input":
+        # With no inputs captured, the batch first shows in the first block's output.
+        job = replace(job, expected=replace(job.expected, kind="activation", name="blocks.0"))
+    assert misses(job, diagnosis) == []
     assert distprobe.Skipped("replica_drift", "params") in diagnosis.skipped
 
 
