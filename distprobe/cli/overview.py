@@ -117,7 +117,8 @@ def _checkpoints(run: Reader) -> Iterator[Line]:
         names = sound[0]["checkpoint"] if len(sound) == 1 else f"{len(sound)} checkpoints"
         verb = "matches" if len(sound) == 1 else "match"
         yield Line("checkpoints", f"{names} {verb} the live weights")
-    for c in [c for c in known if c["holds"] and (several or c["n_match"] < c["n"])][-_MAX_HOLDS:]:
+    told = [c for c in known if any(several or h["step"] != c["step"] for h in c["holds"] or ())]
+    for c in told[-_MAX_HOLDS:]:
         holds = [weights_of_step(held["step"], held["model"]) for held in c["holds"]]
         yield Line("checkpoints", f"{c['checkpoint']} (step {c['step']}) holds {some(holds)}")
     for c in checked:

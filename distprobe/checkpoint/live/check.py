@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distprobe.checkpoint.live.content import FingerprintAt
-from distprobe.checkpoint.live.held import Live, live_tensors
+from distprobe.checkpoint.live.held import FirstSteps, Live, live_tensors
 from distprobe.checkpoint.live.saves import Save, find_saves
 from distprobe.checkpoint.live.verdicts import judge_tensors
 from distprobe.checkpoint.manifest.hashing import hash_checkpoint
@@ -219,8 +219,12 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
     unfinished = {(r.attempt, p) for own in ranks.values() for r in own for p in r.unfinished_saves}
     rows, checked = _earlier_check(folder)
     standing = {save.path: save for save in saves if not save.overwritten}
-    notes = []
-    for label, save in standing.items():
+    notes, first_steps = [], FirstSteps()
+    for save in sorted(saves, key=lambda save: (save.attempt, save.time)):
+        live = first_steps.date(live_tensors(save.held.to_pylist()))
+        if save.overwritten:
+            continue
+        label = save.path
         said: list[str] = []
         # The files may have had another name at the last merge.
         for name in {row["checkpoint"] for row in rows[save.key]} - standing.keys():
@@ -231,7 +235,6 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
             if contents and record and not _was_pruned(record, rows[save.key]):
                 checked[label] = files
                 _write_manifest(folder, record)
-                live = live_tensors(save.held.to_pylist())
                 rows[save.key], said = _check(contents, record, live, aliases[save.attempt])
             elif not rows[save.key]:
                 rows[save.key], said = [{"unmatched": GONE}], [GONE]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distprobe.checkpoint.manifest.records import TensorRecord
@@ -68,3 +68,33 @@ def live_tensors(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[LiveTensor
         )
         live[tensor.name].append(tensor)
     return dict(live)
+
+
+class FirstSteps:
+    """Dates the live weights of a job that has loaded earlier ones, as many do with their best."""
+
+    def __init__(self) -> None:
+        # For the hash of a model's fingerprints, the first step at which a save had them.
+        self._seen: dict[int, int] = {}
+
+    def date(self, live: Live) -> Live:
+        """`live`, with the first step at which each model was so. Give the saves in order."""
+        models = defaultdict(list)
+        for held in live.values():
+            for one in held:
+                models[one.model].append(one)
+        first = {}
+        for model, tensors in models.items():
+            if all(one.fingerprints for one in tensors):
+                known = {step for one in tensors for step in one.earlier}
+                steps = [step for step in known if all(_was_so(one, step) for one in tensors)]
+                content = hash(frozenset((one.name, one.fingerprints) for one in tensors))
+                first[model] = self._seen.setdefault(content, min([tensors[0].step, *steps]))
+        return {
+            name: [replace(one, step=first.get(one.model, one.step)) for one in held]
+            for name, held in live.items()
+        }
+
+
+def _was_so(one: LiveTensor, step: int) -> bool:
+    return not set(one.fingerprints).isdisjoint(one.at(step))

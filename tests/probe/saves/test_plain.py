@@ -138,6 +138,42 @@ def test_an_average_and_a_best_copy_are_named_and_no_error(tmp_path, capsys):
     assert "model.pt (step 5) holds AveragedModel's weights of step 5" in said
 
 
+@pytest.mark.parametrize("kept", ["in memory", "on disk"])
+def test_best_weights_that_were_loaded_back_keep_their_step(tmp_path, capsys, kept):
+    with probed(tmp_path) as job:
+        job.train(2)
+        if kept == "in memory":
+            best = job.copy()
+        else:
+            torch.save(job.model, tmp_path / "best.pt")
+            best = torch.load(tmp_path / "best.pt", weights_only=False).state_dict()
+        job.train(2)
+        job.model.load_state_dict(best)
+        torch.save(job.model.state_dict(), tmp_path / "final.pt")
+    assert verdicts(merged(tmp_path)[1], tmp_path)["final.pt"] == {(True, "Sequential", 1)}
+    assert "(step 3) holds Sequential's weights of step 1" in " ".join(
+        capsys.readouterr().out.split()
+    )
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_resume_is_held_to_the_save_that_it_is_nearest_to(tmp_path, loads):
+    with probed(tmp_path, probes="params") as job:
+        job.train(3)
+        state = job.copy()
+        torch.save({"model": state, "optimizer": job.optimizer.state_dict()}, tmp_path / "m.pt")
+        for name in ("a.pt", "z.pt"):
+            job.model.load_state_dict({k: v * 0.9 for k, v in job.copy().items()})
+            torch.save(job.model.state_dict(), tmp_path / name)
+    with probed(tmp_path, probes="params") as job:
+        job.optimizer.load_state_dict(torch.load(tmp_path / "m.pt")["optimizer"])
+        if loads:
+            job.model.load_state_dict(state)
+        job.train(2)
+    rules = [found.rule for found in merged(tmp_path)[1].diagnose().findings]
+    assert ("bad_resume" in rules) != loads
+
+
 def test_weights_from_before_training_are_a_mismatch(tmp_path):
     stale = Job().copy()
     with probed(tmp_path) as job:

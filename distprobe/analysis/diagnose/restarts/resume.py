@@ -72,12 +72,10 @@ def _wrong_weights(
     """The weights that are not where the parent left them, and whether that is known exactly."""
     new, old = point.first("param"), point.before("param", step)
     if step == point.start:
-        for exact in (
-            old if step_of(old) == step else {},
-            point.at("saved_param", point.parent, step - 1),
-        ):
-            if exact:
-                return changed(new, exact), True
+        if step_of(old) == step:
+            return changed(new, old), True
+        if saves := [save for save in point.saves(point.parent, step - 1) if pairs(new, save)]:
+            return min((changed(new, save) for save in saves), key=len), True
         updates = point.at("update", point.parent, step - 1) if step_of(old) == step - 1 else {}
         due = {
             key: row

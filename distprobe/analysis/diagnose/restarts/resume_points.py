@@ -30,6 +30,16 @@ class ResumePoint:
         saved = kind == "saved_param"
         return {(row["name"], "" if saved else row["slot"], row["first_rank"]): row for row in rows}
 
+    def saves(self, attempt: int, step: int) -> list[Snapshot]:
+        """Each save of a step. One may be of another model, or of a swapped-in average."""
+        saves: dict[str, Snapshot] = defaultdict(dict)
+        if step in self.steps.get(("saved_param", attempt), ()):
+            for row in self.context.rows(
+                "restarts/snapshot", kind="saved_param", attempt=attempt, step=step
+            ):
+                saves[row["slot"]][row["name"], "", row["first_rank"]] = row
+        return list(saves.values())
+
     def first(self, kind: str) -> Snapshot:
         """This attempt's first rows of `kind`."""
         return self.at(kind, self.attempt, min(self.steps.get((kind, self.attempt), [-1])))
