@@ -104,9 +104,8 @@ class Reader:
         """The paths that were saved to, or changed, since `distprobe merge` last read them."""
         found = self.sql(
             "SELECT slot FROM summary s"
-            " ANTI JOIN (SELECT DISTINCT checkpoint, saved_as, attempt, step FROM checkpoints) c"
-            " ON (c.attempt, c.step) = (s.attempt, s.step)"
-            " AND starts_with(s.slot || '/', coalesce(c.saved_as, c.checkpoint) || '/')"
+            " ANTI JOIN (SELECT unnest(coalesce(saved_as, [checkpoint])) AS slot, attempt, step"
+            " FROM checkpoints) c USING (slot, attempt, step)"
             " WHERE kind = 'saved_param' GROUP BY slot ORDER BY min((attempt, step)), slot"
         )
         return list(dict.fromkeys([*found["slot"].to_pylist(), *self._changed]))

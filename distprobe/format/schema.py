@@ -93,7 +93,7 @@ CHECKPOINTS = pa.schema(
         ("is_weight", pa.bool_()),
         *((name, pa.string()) for name in ("live_name", "model")),
         ("weights_step", pa.int64()),
-        ("saved_as", pa.string()),
+        ("saved_as", pa.list_(pa.string())),
     ]
 )
 

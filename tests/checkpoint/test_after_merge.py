@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -92,3 +93,13 @@ def test_a_table_without_a_list_of_files_is_held_to_its_rows(job):
     assert n_matching(run) == 4
     flip_bit(run / "ckpt", model[0].bias)
     assert n_matching(run) == 0
+
+
+def test_an_old_table_whose_matching_row_names_no_file_still_opens(tmp_path):
+    rows = [
+        {"checkpoint": "c", "file": file, "file_sha256": digest, "matches_live": True}
+        for file, digest in ((None, "0"), ("a", None), ("b", "1"))
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "table.parquet")
+    found = checked_files.read_checked_files(pq.ParquetFile(tmp_path / "table.parquet"), tmp_path)
+    assert found == {"c": (checked_files.CheckedFile("c/b", "1"),)}

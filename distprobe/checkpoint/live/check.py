@@ -65,7 +65,8 @@ def _earlier_check(
     with unreadable, folder.checkpoint_table.open("rb") as file:
         table = pq.ParquetFile(file)
         for row in table.read().to_pylist():
-            rows[row.get("saved_as") or row["checkpoint"], row["attempt"], row["step"]].append(row)
+            label, *_ = row.get("saved_as") or [row["checkpoint"]]
+            rows[label, row["attempt"], row["step"]].append(row)
         checked = read_checked_files(table, folder.root)
     return rows, checked
 
@@ -195,9 +196,8 @@ def _write_table(
     folder: RunFolder, rows: Mapping[_Save, list[_Row]], checked: CheckedFiles
 ) -> None:
     flat = [
-        {"checkpoint": label}
-        | {k: _as_utf8(v) if isinstance(v, str) else v for k, v in row.items()}
-        | {"saved_as": label, "attempt": attempt, "step": step}
+        {k: _as_utf8(v) if isinstance(v, str) else v for k, v in row.items()}
+        | {"attempt": attempt, "step": step}
         for label, attempt, step in sorted(rows, key=lambda save: (*save[1:], save[0]))
         for row in rows[label, attempt, step]
     ]
@@ -252,6 +252,9 @@ def check_checkpoints(folder: RunFolder, saved: pa.Table) -> list[str]:
             current = rows[standing[save.path].key] if save.path in standing else []
             rows[save.key] = _superseded(rows[save.key], current)
     for save in saves:
-        rows[save.key] = [{**row, "checkpoint": save.path} for row in rows[save.key]]
+        place = {"checkpoint": save.path, "saved_as": [save.saved_as, *save.covers]}
+        rows[save.key] = [row | place for row in rows[save.key]]
+        for covered in save.covers:
+            rows.pop((covered, save.attempt, save.step), None)
     _write_table(folder, rows, checked)
     return notes

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,12 +23,14 @@ class Save:
     # Where it lies now, or where it lay when it was overwritten.
     path: str
     overwritten: bool = False
+    # For a reported save, the `saved_as` of the noticed ones that wrote its files.
+    covers: list[str] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, int, int]:
         return self.saved_as, self.attempt, self.step
 
-    @property
+    @cached_property
     def reported(self) -> bool:
         """Whether the job or its trainer said that the save holds the live weights."""
         return bool(self.held["saved_copy"].null_count)
@@ -54,40 +56,52 @@ def _saves(saved: pa.Table) -> list[Save]:
     return saves
 
 
-def _without_repeats(saves: list[Save]) -> list[Save]:
-    """Leave out each noticed save inside a folder that the job reported in the same step."""
-    reported = {save.key for save in saves if save.reported}
-    return [
-        save
-        for save in saves
-        if save.reported
-        or not any(
-            (str(folder), save.attempt, save.step) in reported
-            for folder in PurePath(save.saved_as).parents
-        )
-    ]
+def _lies_in(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
 
 
 def find_saves(saved: pa.Table, ranks: Sequence[RankRecord]) -> list[Save]:
-    """Replay the saves and the renames in the order of their times."""
-    saves = _without_repeats(_saves(saved))
+    """Replay the saves and the renames in the order of their times.
+
+    A noticed save is left out if it lands at or in a path that the job reports in the same step.
+    """
+    saves = _saves(saved)
     events: list[tuple[int, float, Save | Move]] = [(s.attempt, s.time, s) for s in saves]
     events += [(rank.attempt, move.time, move) for rank in ranks for move in rank.moves]
     standing: dict[str, Save] = {}
+    covered: set[Save] = set()
+    by_step = defaultdict(list)
+    for save in saves:
+        by_step[save.attempt, save.step].append(save)
 
     def put(save: Save, path: str) -> None:
-        if path in standing:
-            standing[path].overwritten = True
-        standing[path], save.path = save, path
+        save.path = path
+        present = [s for s in by_step[save.attempt, save.step] if standing.get(s.path) is s]
+        for other in present:
+            reported, noticed = (save, other) if save.reported else (other, save)
+            if reported.reported and not noticed.reported and noticed not in covered:
+                if _lies_in(noticed.path, reported.path):
+                    reported.covers.append(noticed.saved_as)
+                    covered.add(noticed)
+                    if noticed is not save:
+                        del standing[noticed.path]
+        if save not in covered:
+            if path in standing:
+                standing[path].overwritten = True
+            standing[path] = save
 
     # By time within an attempt: a job that rolls back saves a lower step later.
     for *_, event in sorted(events, key=lambda event: event[:2]):
         if isinstance(event, Save):
             put(event, event.path)
             continue
-        moved = [path for path in standing if f"{path}/".startswith(f"{event.source}/")]
-        for path in [path for path in standing if f"{path}/".startswith(f"{event.target}/")]:
-            standing.pop(path).overwritten = True
-        for path in moved:
-            put(standing.pop(path), event.target + path[len(event.source) :])
-    return saves
+        moved = [standing.pop(path) for path in list(standing) if _lies_in(path, event.source)]
+        steps = {(save.attempt, save.step) for save in moved}
+        for path, save in list(standing.items()):
+            # One rank may report the final path before another has renamed the files to it.
+            awaited = save.reported and (save.attempt, save.step) in steps
+            if _lies_in(path, event.target) and not awaited:
+                standing.pop(path).overwritten = True
+        for save in moved:
+            put(save, event.target + save.path[len(event.source) :])
+    return [save for save in saves if save not in covered]

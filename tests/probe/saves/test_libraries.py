@@ -151,6 +151,19 @@ def sharded_job(root):
         probe.checkpoint(root / "reported.pt")
 
 
+def fsdp1_job(root):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    rank = dist.get_rank()
+    with watch(root):
+        model = FullyShardedDataParallel(Toy(), device_id=torch.device("cpu"), use_orig_params=True)
+        train(model, torch.optim.AdamW(model.parameters(), 1e-2), 2, rank)
+        dcp.save({"model": model.state_dict()}, checkpoint_id=root / "dcp")
+        with FullyShardedDataParallel.summon_full_params(model):
+            whole = {name: weight.clone() for name, weight in model.named_parameters()}
+            dcp.save({"model": whole}, checkpoint_id=root / "summoned")
+
+
 def accelerate_job(root):
     from accelerate import Accelerator
 
@@ -183,6 +196,7 @@ def deepspeed_job(root, stage):
 
 def all_jobs(root):
     sharded_job(root / "fsdp")
+    fsdp1_job(root / "fsdp1")
     accelerate_job(root / "accelerate")
     for stage in (2, 3):
         deepspeed_job(root / f"zero{stage}", stage)
@@ -210,6 +224,11 @@ def test_a_sharded_model_is_checked_whole_and_is_unchecked_if_one_rank_saves_it(
         ("unchecked_weights", str(root / "alone.pt")),
     ]
     assert set(run.summary(slot=str(root / "reported.pt"))["complete"].to_pylist()) == {True}
+
+
+def test_a_model_sharded_by_fsdp1_matches_also_while_it_is_gathered(ranks):
+    _, run = merged(root := ranks / "fsdp1")
+    assert verdicts(run, root) == {k: {(True, "Toy", 1)} for k in ("dcp", "summoned")}
 
 
 def test_accelerates_saves_match(ranks):

@@ -304,9 +304,17 @@ def test_a_save_that_the_job_reports_too_is_listed_once(tmp_path):
         for saved, reported in (("a.pt", "a.pt"), ("folder/b.pt", "folder")):
             torch.save(job.model.state_dict(), tmp_path / saved)
             job.probe.checkpoint(tmp_path / reported)
+        dcp.save(job.model.state_dict(), checkpoint_id=tmp_path / "tmp")
+        job.probe.checkpoint((tmp_path / "tmp").rename(tmp_path / "dcp"))
+        # As when another rank reports the file before this one has written it.
+        job.probe.checkpoint(tmp_path / "late.pt")
+        torch.save(job.model.state_dict(), tmp_path / "late.tmp")
+        (tmp_path / "late.tmp").rename(tmp_path / "late.pt")
     _, run = merged(tmp_path)
-    assert verdicts(run, tmp_path) == {k: {(True, "Sequential", 0)} for k in ("a.pt", "folder")}
-    assert (len(run.checkpoints()), run.diagnose().notes) == (2 * NAMES, ())
+    assert verdicts(run, tmp_path) == {
+        k: {(True, "Sequential", 0)} for k in ("a.pt", "folder", "dcp", "late.pt")
+    }
+    assert (len(run.checkpoints()), run.diagnose().notes) == (4 * NAMES, ())
 
 
 def test_files_and_objects_are_as_without_a_probe(tmp_path):
