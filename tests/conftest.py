@@ -1,4 +1,4 @@
-"""Chooses the tests that `scripts/test.sh --quick` runs.
+"""Keeps tests independent, and chooses those that `scripts/test.sh --quick` runs.
 
 With `--quick`, a test is left out in three cases:
 
@@ -32,6 +32,14 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forget_compiled_code():
+    """A probe leaves its hooks in place once the process has compiled anything."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture(scope="session", autouse=True)

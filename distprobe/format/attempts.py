@@ -75,6 +75,8 @@ class RankRecord:
     moves: list[Move] = field(default_factory=list)
     # The paths of asynchronous saves that are still being written, or that failed.
     unfinished_saves: list[str] = field(default_factory=list)
+    # True if the job only ran inference, so that each step is one forward pass.
+    inference: bool = False
     rows_written: int = 0
     rows_dropped: int = 0
     warnings: list[str] = field(default_factory=list)

@@ -12,7 +12,9 @@ from torch import nn
 from typing_extensions import Unpack
 
 from distprobe.format.attach_config import AttachKeys
+from distprobe.format.attempts import read_attempts, read_ranks
 from distprobe.format.errors import ConfigError
+from distprobe.format.folder import RunFolder
 from distprobe.format.msprobe import check_dump_path
 from distprobe.probe.collectors.scopes import check_scope
 from distprobe.probe.discovery.successors import Successors
@@ -27,6 +29,7 @@ from distprobe.probe.model.surroundings import ModuleRegistry
 from distprobe.probe.model.wrappers import unwrap
 from distprobe.probe.output.closing import merge_if_last
 from distprobe.probe.output.exiting import at_exit
+from distprobe.probe.output.held import HeldOutput
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.rendezvous import join_run
 from distprobe.probe.session import Session
@@ -56,7 +59,9 @@ class Probe:
         self._registry = ModuleRegistry(scan=self._discovers or current_launch().world_size > 1)
         self._discovery = None
         if self._discovers:
-            self._discovery = Discovery(self._session, self._registry, self._may_start)
+            self._discovery = Discovery(
+                self._session, self._registry, self._may_start, self._parsed
+            )
         finder = self._discovery or Successors(
             self._session, self._registry, is_newest=lambda: _open[-1] is self
         )
@@ -79,6 +84,26 @@ class Probe:
 
     def _is_active(self) -> bool:
         return not self._closed and (self._link.session is not None or self._may_start())
+
+    def _parsed(self) -> Settings:
+        return self._settings
+
+    def _run_so_far(self) -> RunFolder | None:
+        """The run that this process would join, if it exists."""
+        return self._folder
+
+    def _inference_to_write(self, error: BaseException | None) -> HeldOutput | None:
+        """An evaluation that follows a training job must not pass for a restart of it."""
+        if self._discovery is None or (held := self._discovery.inference.held) is None:
+            return None
+        if self._link.session is not None or isinstance(error, ConfigError):
+            return None
+        if (folder := self._run_so_far()) is not None:
+            ranks = (r for each in read_attempts(folder) for r in read_ranks(folder, each.attempt))
+            if any(rank.first_step is not None and not rank.inference for rank in ranks):
+                self._discovery.inference.excuse = ", and the run holds a training job already"
+                return None
+        return held
 
     def _open_output(self) -> RankOutput:
         return RankOutput(self._folder, self._settings)
@@ -169,7 +194,10 @@ class Probe:
         silence = None
         if self._discovery is not None:
             self._discovery.close()
-            silence = self._discovery.explain_silence()
+            if (inference := self._inference_to_write(error)) is not None:
+                inference.hand_over(self._session().output)
+            else:
+                silence = self._discovery.explain_silence()
         if self._link.session is None and not self._owes_attempt(error, silence):
             return
         session, status = self._session(), "finished" if error is None else "failed"

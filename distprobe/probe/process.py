@@ -7,14 +7,14 @@ its keys and joins the run only when the process first calls a model.
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distprobe.format.attempts import read_attempts
-from distprobe.format.errors import ConfigError, DistprobeError
-from distprobe.format.folder import RunFolder
+from distprobe.format.errors import ConfigError, DistprobeError, InputError
+from distprobe.format.folder import RunFolder, open_folder
 from distprobe.lifecycle.notes import leave_note
 from distprobe.lifecycle.request import VARIABLE, Request, current_request
 from distprobe.probe.attach import Probe, check_msprobe_dump
@@ -24,7 +24,7 @@ from distprobe.probe.output.exiting import at_exit
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.rendezvous import join_run, withdraw_run
 from distprobe.probe.patching import patch
-from distprobe.probe.settings import parse_settings
+from distprobe.probe.settings import Settings, parse_settings
 
 
 class ProcessProbe(Probe):
@@ -53,12 +53,22 @@ class ProcessProbe(Probe):
             return True
         return False
 
+    def _parsed(self) -> Settings:
+        return parse_settings(**self._request.keys)
+
+    def _run_so_far(self) -> RunFolder | None:
+        request = self._request
+        path = request.keys["run_dir"] or (request.name and Path(request.runs, request.name))
+        with suppress(InputError):
+            return self._given_folder or (open_folder(path) if path else None)
+        return None
+
     def _open_output(self) -> RankOutput:
         request = self._request
         # multiprocessing drops a child's exit handlers just before it calls the child's function.
         self._forget_exit()
         self._forget_exit = at_exit(self._close)
-        self._settings = parse_settings(**request.keys)
+        self._settings = self._parsed()
         check_msprobe_dump(self._settings)
         self._folder = self._given_folder or join_run(
             request.keys["run_dir"], Path(request.runs), request.name

@@ -139,8 +139,14 @@ def test_a_misspelt_pattern_stops_the_script_before_its_first_step(tmp_path):
 
 
 def test_a_script_with_nothing_to_hook_is_told_why(tmp_path):
-    with pytest.warns(DistprobeWarning, match="built no torch optimizer.*probe.step"):
-        attach(None, None, tmp_path).close()
+    with (
+        pytest.warns(DistprobeWarning, match="built no torch optimizer.*probe.step"),
+        attach(None, None, tmp_path),
+    ):
+        model = Toy()
+        model.eval()(batch(0))
+        model.train()(batch(1)).sum().backward()
+    assert not list(tmp_path.rglob("*.parquet"))
 
 
 @pytest.mark.parametrize("style", ["module", "function"])

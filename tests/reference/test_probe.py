@@ -103,9 +103,7 @@ def test_rows_hold_this_calls_own_gradients_as_numpy_computes_them(tmp_path):
     assert error["abs_max"] == pytest.approx(np.abs(actual - a @ w.T).max(), 1e-6)
 
 
-def test_the_selection_holds_and_idle_steps_have_no_hook(tmp_path, monkeypatch):
-    # Hooks stay once a process has compiled anything, as an earlier test may have.
-    monkeypatch.setattr("torch._dynamo.convert_frame.FRAME_COUNTER", 0)
+def test_the_selection_holds_and_idle_steps_have_no_hook(tmp_path):
     model = stack(Rms(32), Rms(32))
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     hooked = []

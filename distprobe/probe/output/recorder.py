@@ -146,6 +146,13 @@ class Recorder:
             self._n_rows -= sum(len(batch.rows) for batch in batches)
             return batches
 
+    def take_over(self, other: "Recorder") -> None:
+        """Add the rows of a recorder that has stopped."""
+        other.seal()
+        with self._lock:
+            self._batches += other._batches
+            self._n_rows += other._n_rows
+
     @property
     def n_rows(self) -> int:
         return self._n_rows

@@ -90,6 +90,11 @@ class ForwardTracker:
         """Whether every model's forward is running, so that no module's call can tell more."""
         return len(self._running) >= len(self._catalog.models) - len(self._catalog.resting)
 
+    @property
+    def in_a_pass(self) -> bool:
+        """Whether some model's forward is running."""
+        return bool(self._running)
+
     def in_step(self, key: str, call: Call) -> bool:
         """Whether a module call in this model is part of a step, which is then running."""
         if torch_private.in_backward():
