@@ -254,3 +254,12 @@ def test_attaching_on_one_rank_hangs_nobody(jobs):
 def test_a_misspelt_pattern_stops_every_rank_that_holds_the_whole_model(jobs):
     assert all("did you mean 'layers.1'" in rank["misspelt"] for rank in jobs[1])
     assert not (jobs[0] / "misspelt").exists()
+
+
+def test_diagnose_says_when_no_layout_lets_it_check_replicas(jobs):
+    def said(name):
+        notes = distprobe.open_run(jobs[0] / name).diagnose().notes
+        return [note.partition(",")[0] for note in notes if "replicas" in note]
+
+    assert said("undeclared") == ["replicas went unchecked for 4 parameters"]
+    assert said("declared") == []

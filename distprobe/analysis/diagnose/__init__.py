@@ -90,6 +90,11 @@ def _notes(context: RuleContext) -> Iterator[str]:
                 steps = [rank.last_step for rank in ranks if rank.last_step is not None]
                 seen = f", last seen at {numbered('step', steps)}" if steps else ""
                 yield f"{text}: {numbered('rank', (rank.rank for rank in ranks))}{seen}"
+    if context.n_unplaced and any(len(attempt.ranks) > 1 for attempt in context.coverage):
+        yield (
+            f"replicas went unchecked for {count(context.n_unplaced, 'parameter')}, since nothing "
+            "says which ranks hold copies; set dp_group, and tp_group if they are split"
+        )
     if dropped := sum(rank.rows_dropped for each in context.coverage for rank in each.ranks):
         yield f"{count(dropped, 'row')} were dropped during capture"
     yield from context.run.left_out()

@@ -28,6 +28,8 @@ class RuleContext:
         self.kinds = frozenset(contents["kinds"] or ())
         self.has_sketches = bool(contents["has_sketches"])
         self.has_float16 = bool(contents["has_float16"])
+        # How many parameters have no known layout over the ranks.
+        self.n_unplaced: int = contents["n_unplaced"]
 
     def rows(self, name: str, *sources: Mapping[str, Any], **more: Any) -> list[Row]:
         """Run `name`.sql, such as "numerics/spike", with each `$key` from `sources` or `more`."""
