@@ -1,7 +1,6 @@
 """Builds one rank's parts, and leads them through each step."""
 
 from collections.abc import Callable, Container
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -257,11 +256,9 @@ class Session:
         self.losses.applied_by(optimizer)
         self._updates = []
         if clock.kinds or self._always_on:
-            *owned, unheld = catalog.updates(clock.loss_scale)
-            scale = clock.loss_scale if still_scaled else None
-            self._updates = [replace(u, scale=scale) for u in owned if u.optimizer is optimizer]
+            self._updates = [catalog.update(optimizer, clock.loss_scale if still_scaled else None)]
             if not clock.awaits(catalog.active_optimizers()):
-                self._updates.append(unheld)
+                self._updates.append(catalog.update(None, clock.loss_scale))
         for update in self._updates:
             self._before(update)
 

@@ -214,3 +214,16 @@ def test_the_loss_over_several_ranks_is_that_of_the_whole_batch(tmp_path):
     for name, expected in run_ranks(all_jobs, 2, tmp_path)[0].items():
         assert losses(tmp_path / name) == {(0, "loss"): pytest.approx(expected, rel=1e-5)}, name
     assert source(tmp_path / "pipeline sum", rank=1) == "pipelining"
+
+
+def test_an_optimizer_for_each_parameter_that_steps_inside_backward_is_one_loss(tmp_path):
+    with attach(None, None, tmp_path, "grads"):
+        model = Toy()
+        optimizers = {p: torch.optim.SGD([p], lr=0.01) for p in model.parameters()}
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(
+                lambda p: (optimizers[p].step(), optimizers[p].zero_grad())[1]
+            )
+        expected = {(n, "loss"): backward(model(batch(n)).square().mean()) for n in range(3)}
+    assert losses(tmp_path) == expected
+    assert [row["step"] for row in shards(tmp_path, name="head.bias")] == [0, 1, 2]

@@ -230,8 +230,12 @@ class Catalog:
 
     def _find_trained(self) -> None:
         self._n_optimized = self._count_optimized()
+        owners = {id(w.held()): key for key, m in self.models.items() for w in m.parameters}
         self._models_of = weakref.WeakKeyDictionary(
-            {o: frozenset(weight.model for weight in self.held(o)) for o in self.optimizers}
+            {
+                o: frozenset(owners[key] for key in self.storage(o).groups() if key in owners)
+                for o in self.optimizers
+            }
         )
         self.trained = frozenset().union(*self._models_of.values())
         if not self.trained and self._n_optimized:
@@ -246,15 +250,17 @@ class Catalog:
     def _count_optimized(self) -> int:
         return sum(len(group["params"]) for o in self.optimizers for group in o.param_groups)
 
-    def updates(self, scale: float | Tensor | None) -> list[Update]:
-        """An update for each optimizer, and last one for the parameters in none."""
+    def update(self, optimizer: Any, scale: float | Tensor | None) -> Update:
+        """What `optimizer` updates. With None, it is about the parameters that none holds."""
         models = (model for key, model in self.models.items() if key not in self.resting)
         weights = [(w, id(w.held())) for model in models for w in model.parameters]
-        updates, taken = [], set[int]()
-        for optimizer in self.optimizers:
-            storage = self.storage(optimizer)
-            held = storage.groups()
-            taken.update(held)
-            updates.append(Update(storage, {w: held[k] for w, k in weights if k in held}, scale))
-        unheld: dict[Weight, Any] = {w: None for w, k in weights if k not in taken}
-        return [*updates, Update(Storage(None), unheld, scale)]
+        if optimizer is None:
+            taken = {key for each in self.optimizers for key in self.storage(each).groups()}
+            return Update(Storage(None), {w: None for w, k in weights if k not in taken}, scale)
+        storage = self.storage(optimizer)
+        held = storage.groups()
+        return Update(storage, {w: held[k] for w, k in weights if k in held}, scale)
+
+    def updates(self, scale: float | Tensor | None) -> list[Update]:
+        """An update for each optimizer, and last one for the parameters in none."""
+        return [self.update(optimizer, scale) for optimizer in (*self.optimizers, None)]
