@@ -52,6 +52,8 @@ def connect(among: int = 1) -> Connection:
             "autoinstall_known_extensions": False,
             # The summary is replaced under its readers, at times within one tick of the clock.
             "enable_external_file_cache": False,
+            # DuckDB looks for Ctrl-C only between tasks, and one task can be the whole query.
+            "scheduler_process_partial": True,
         }
     )
     connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")

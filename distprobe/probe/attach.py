@@ -65,7 +65,7 @@ class Probe:
         finder = self._discovery or Successors(
             self._session, self._registry, is_newest=lambda: _open[-1] is self
         )
-        self._link = TrainerLink(self._session, finder)
+        self._link = TrainerLink(finder)
         self._adapters = [adapter(self._link, rank) for rank, adapter in enumerate(ADAPTERS)]
         _open.append(self)
         self._forget_exit = at_exit(self._close)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from distprobe.format.errors import ConfigError
 from distprobe.probe import torch_private
 from distprobe.probe.hooks.nested import tensors_in
 from distprobe.probe.model.inspection import Model
@@ -31,10 +32,10 @@ class TrainerLink:
     A script's session starts only once it trains, so until then `session` is None.
     """
 
-    def __init__(self, start: Callable[[], Session], finder: Finder) -> None:
+    def __init__(self, finder: Finder) -> None:
         self.session: Session | None = None
         self.saves: Saves | None = None
-        self._start, self._finder = start, finder
+        self._finder = finder
         # The key of the probe's model that each trainer's model is, holds or is a part of.
         self._keys: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._in_trainers_update = False
@@ -50,7 +51,13 @@ class TrainerLink:
             try:
                 return function(*args)
             except Exception as error:
-                self._start().errors.report(doing, error)
+                if self.session is not None:
+                    self.session.errors.report(doing, error)
+                elif isinstance(error, ConfigError):
+                    raise
+                else:
+                    # A process that never trains must not join the run to say this.
+                    self.warn(doing, f"could not {doing}: {type(error).__name__}: {error}")
                 return None
 
         torch_private.never_compile_alone(hook)
