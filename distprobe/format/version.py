@@ -1,4 +1,9 @@
-"""The format version, and the footer that ties a Parquet file to it and to its run."""
+"""The versions that stored files record: the format's, and those of the libraries."""
+
+import platform
+import sys
+from contextlib import suppress
+from importlib import metadata
 
 from distprobe.format.errors import InputError
 
@@ -19,3 +24,14 @@ def check_version(version: int, source: object, latest: int = FORMAT_VERSION) ->
             f"{source} has format version {version}, and this distprobe reads up to "
             f"{latest}; upgrade distprobe"
         )
+
+
+def library_versions(*libraries: str) -> dict[str, str]:
+    """The versions of Python, distprobe and those of `libraries` that are installed."""
+    found = {"python": platform.python_version()}
+    for library in ("distprobe", *libraries):
+        with suppress(metadata.PackageNotFoundError):
+            # torch's own attribute names its build, as in 2.16.0+cu132, and its metadata may not.
+            own = getattr(sys.modules.get(library), "__version__", None)
+            found[library] = str(own or metadata.version(library))
+    return found

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Rule, RuleContext
-from distprobe.analysis.diagnose.empty import has_ended, why_empty
+from distprobe.analysis.diagnose.empty import QUIET_FLIGHT, has_ended, why_empty
 from distprobe.analysis.diagnose.findings import NO_ROWS_YET, Diagnosis, Finding, Skipped
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError, DistprobeError, suggest
+from distprobe.format.selection import ALWAYS_ON
 from distprobe.format.wording import count, numbered
 
 __all__ = ["THRESHOLDS", "Diagnosis", "Finding", "Skipped", "check_thresholds", "diagnose"]
@@ -82,6 +83,8 @@ def _notes(context: RuleContext) -> Iterator[str]:
     elif context.coverage and has_ended(last := context.coverage[-1]):
         if not any(rank.rows for rank in last.ranks):
             yield f"attempt {last.attempt} has no rows: {why_empty(last)}"
+        elif last.record and last.record.flight_recorder and context.kinds <= set(ALWAYS_ON):
+            yield QUIET_FLIGHT
     if len(context.coverage) > 1:
         yield f"{len(context.coverage)} attempts; each step is read from its latest attempt"
     for attempt in context.coverage[-1:]:

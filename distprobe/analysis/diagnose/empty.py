@@ -4,6 +4,7 @@ from distprobe.analysis.coverage import Coverage
 
 # The probe's own explanations begin with these words.
 _OWN_WORDS = "nothing was captured: "
+QUIET_FLIGHT = "the flight recorder saw no NaN, Inf or spike, and so wrote no step"
 
 
 def has_ended(attempt: Coverage) -> bool:
@@ -25,5 +26,5 @@ def why_empty(attempt: Coverage) -> str:
     if all(record.last_step is None for record in records):
         return "the job ended before it had finished a step"
     if attempt.record and attempt.record.flight_recorder:
-        return "the flight recorder saw no NaN, Inf or spike, and so wrote no step"
+        return QUIET_FLIGHT
     return "no probe selected a tensor on the ranks and steps that ran"

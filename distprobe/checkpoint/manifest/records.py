@@ -11,10 +11,9 @@ from typing import Any
 from distprobe.checkpoint.problems import Problem
 from distprobe.checkpoint.read.listing import SKIPPED_FOLDERS
 from distprobe.format.errors import InputError
-from distprobe.format.libraries import library_versions
 from distprobe.format.text import open_text, read_json
 from distprobe.format.typed import typed
-from distprobe.format.version import check_version
+from distprobe.format.version import check_version, library_versions
 
 FORMAT = "distprobe-manifest"
 MANIFEST_VERSION = 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from distprobe.checkpoint.manifest.records import LIBRARIES, CheckpointRecord
-from distprobe.format.libraries import library_versions
+from distprobe.format.version import library_versions
 
 MARKDOWN_TITLE = "# Checkpoint manifest"
 

@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from distprobe.format.attempts import AttemptRecord, RankRecord
 from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder
-from distprobe.format.libraries import library_versions
 from distprobe.format.ranges import parse_ranges
+from distprobe.format.version import library_versions
 from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.launch import current_launch, slurm_facts
 from distprobe.probe.output.copies import Budget

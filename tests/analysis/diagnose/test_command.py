@@ -18,7 +18,7 @@ from distprobe.cli import main
 from distprobe.format.folder import create_folder
 from tests.analysis.runs import row, write_run
 from tests.cli.test_report import words
-from tests.probe.jobs import Toy, attach, train
+from tests.probe.jobs import Toy, attach, batch, train
 
 VALUES = np.linspace(-1, 1, 16)
 
@@ -85,10 +85,21 @@ def test_a_run_with_no_rows_says_so(tmp_path, capsys):
 
 
 def two_steps(run_dir, **keys):
+    """Its backward passes start from no scalar, so it has no loss to record either."""
     model = Toy()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with attach(model, optimizer, run_dir, "grads", **keys):
-        train(model, optimizer)
+        for step in range(2):
+            model(batch(step)).backward(torch.ones(4, 8, 1))
+            optimizer.step()
+
+
+def test_a_flight_that_wrote_only_its_losses_says_so(tmp_path):
+    model = Toy()
+    with attach(model, None, tmp_path, "grads", flight=5):
+        train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    diagnosis = distprobe.open_run(tmp_path).diagnose()
+    assert diagnosis.ok and "the flight recorder saw no NaN" in diagnosis.notes[0]
 
 
 @pytest.mark.filterwarnings("ignore::distprobe.DistprobeWarning")
