@@ -198,6 +198,18 @@ def _save_stale_head(trainer):
     trainer.save = save
 
 
+def _export_in_float16(trainer):
+    """Also saves a copy whose rounded weights cannot be compared with the live ones."""
+
+    def save(path, usual=trainer.save):
+        usual(path)
+        if trainer.rank == 0:
+            weights = {name: value.half() for name, value in trainer.module.state_dict().items()}
+            torch.save(weights, path.with_name("export.pt"))
+
+    trainer.save = save
+
+
 def _kill(trainer):
     """Rank 2 is killed inside a layer before its first file is due, however busy the machine is."""
     writer.FIRST_INTERVAL = writer.LAST_INTERVAL = 3600.0
@@ -457,6 +469,13 @@ PLANTED = {
         MLP,
         Expected("checkpoint_mismatch", AT - 1, NO_RANK, "saved_param", "model.head.weight"),
         plant=_save_stale_head,
+        resume_at=AT,
+    ),
+    # The rule names the first of the file's weights in alphabetical order.
+    "float16_export": Job(
+        MLP,
+        Expected("unchecked_weights", AT - 1, NO_RANK, "saved_param", "head.bias"),
+        plant=_export_in_float16,
         resume_at=AT,
     ),
     # The rank dies before it has written a file, so its last tensor is lost.

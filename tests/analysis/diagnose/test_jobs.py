@@ -15,7 +15,7 @@ from distprobe.cli import main
 from harness.faults.scoring import JOBS, capture, misses
 
 # These take long and add little to the others. The script runs them.
-LEFT_OUT = {"gpt_ddp", "warm_up_and_decay", "unfrozen_later", "bf16_autocast"}
+LEFT_OUT = {"gpt_ddp", "warm_up_and_decay", "unfrozen_later", "bf16_autocast", "long_gpt_cosine"}
 LEFT_OUT |= {"no_zero_grad_clipped", "bad_labels", "faulty_rank", "layers_share_seed"}
 PLANTED = {name: job for name, job in JOBS.items() if job.expected and name not in LEFT_OUT}
 HEALTHY = [name for name, job in JOBS.items() if not job.expected and name not in LEFT_OUT]
