@@ -242,7 +242,8 @@ def _optimizer_list(optimizer: Any) -> list[Any]:
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     optimizers = [innermost(member) for member in given if member is not None]
     for member in optimizers:
-        if not isinstance(member, torch.optim.Optimizer):
+        is_megatron_chain = hasattr(member, "chained_optimizers")
+        if not (isinstance(member, torch.optim.Optimizer) or is_megatron_chain):
             raise ConfigError(
                 f"optimizer is a {type(member).__name__}; attach takes a torch.optim.Optimizer or "
                 "a list of them. With any other, leave it out and call probe.step()"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from distprobe.probe.model import quantized
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.model.weights import Weight
@@ -16,7 +17,9 @@ from distprobe.probe.step.update import Update
 
 def _values(weights: Iterable[Weight], slot: str = "") -> list[Item]:
     placed = ((weight, weight.value()) for weight in weights)
-    return [Item(w.name, *value, slot, w.module_type) for w, value in placed if value is not None]
+    items = [Item(w.name, *value, slot, w.module_type) for w, value in placed if value is not None]
+    # No tensor in a file has the values that one of torchao's stands for.
+    return [item for item in items if item.tensor is None or not quantized.is_torchao(item.tensor)]
 
 
 def saved_items(model: Model, label: str, buffers: bool = True) -> list[Item]:
@@ -37,7 +40,23 @@ class Values(Collector):
     def join(self, model: Model) -> None:
         for kind in ("param", "buffer"):
             weights = (weight for weight in self.context.weights(kind) if weight.model == model.key)
-            self.context.rows.record(kind, _values(weights))
+            self._record(kind, weights)
+
+    def _record(self, kind: str, weights: Iterable[Weight]) -> None:
+        items = []
+        for weight in weights:
+            if (stored := weight.value()) is None:
+                continue
+            if not quantized.is_quantized(weight, stored[0]):
+                items.append(Item(weight.name, *stored, "", weight.module_type))
+                continue
+            with quietly():
+                values, slot = quantized.decode(weight, stored)
+            # Recorded at once, so that there is never a decoded copy of the whole model.
+            items.append(Item(weight.name, *values, slot, weight.module_type))
+            self.context.rows.record(kind, items)
+            items = []
+        self.context.rows.record(kind, items)
 
 
 class Updates(Collector):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from distprobe.format.selection import Selection
 from distprobe.probe import torch_private
 from distprobe.probe.launch import Launch
-from distprobe.probe.model import zero
+from distprobe.probe.model import megatron, zero
 from distprobe.probe.model.layouts import Layout, dtensor_layout, is_dtensor
 from distprobe.probe.model.topology import Declared, Topology, find_topology
 from distprobe.probe.model.weights import Weight, parameter_layout
@@ -224,7 +224,9 @@ def inspect_model(
         for name, tensor in (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
         if name not in wrapper.parameters_to_ignore
     }
+    current = megatron.current_ranges(module for _, module in walked)
     for weight, tensor in zip(parameters, held, strict=True):
+        weight.current = current.get(id(tensor))
         replicated = id(tensor) in synced or not (wrappers or fsdp)
         weight.topology = topology
         weight.layout = parameter_layout(weight, topology, declared, replicated)

@@ -52,6 +52,9 @@ def local_values(tensor: Tensor) -> Tensor:
         if is_dtensor(tensor):
             tensor = torch_private.local_tensor(tensor)
         tensor = torch_private.awaited(tensor)
+        # torchao wraps a weight that is cast to float8 for each use around its real values.
+        if type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor":
+            tensor = tensor._tensor  # type: ignore[attr-defined]
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.detach().unbind()])
     return tensor

@@ -13,7 +13,10 @@ from distprobe.probe.model.layouts import local_values
 
 def innermost(optimizer: Any) -> Any:
     """The optimizer inside a trainer's wrapper, whose own `step` runs no hooks."""
-    while (inner := getattr(optimizer, "optimizer", None)) not in (None, optimizer):
+    # Megatron's chain of several optimizers raises if it is asked for the one inside it.
+    while len(getattr(optimizer, "chained_optimizers", [None])) == 1:
+        if (inner := getattr(optimizer, "optimizer", None)) in (None, optimizer):
+            break
         optimizer = inner
     return optimizer
 
@@ -31,6 +34,9 @@ def is_zero(optimizer: Any) -> bool:
 
 def inner_optimizers(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
     """The torch optimizers to which `optimizer` hands its work on, outermost first."""
+    if hasattr(optimizer, "chained_optimizers"):
+        links = map(innermost, optimizer.chained_optimizers)
+        return [link for link in links if isinstance(link, torch.optim.Optimizer)]
     found, outer = [], (*outer, id(optimizer))
     for name, value in getattr(optimizer, "__dict__", {}).items():
         if name in ("state", "param_groups", "defaults"):

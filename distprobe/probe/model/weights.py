@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from distprobe.format.errors import ConfigError
 from distprobe.probe import torch_private
 from distprobe.probe.model import zero
-from distprobe.probe.model.layouts import Layout, chunk, dtensor_layout, is_dtensor, local_values
+from distprobe.probe.model.layouts import (
+    FlatRange,
+    Layout,
+    chunk,
+    dtensor_layout,
+    flat_layout,
+    is_dtensor,
+    local_values,
+)
 from distprobe.probe.model.topology import Declared, Topology
 from distprobe.probe.torch_private import Fsdp1Parameter, Fsdp2Parameter
 from distprobe.stats import Region
@@ -33,6 +41,8 @@ class Weight:
     topology: Topology = field(init=False)
     # The layout of a plain tensor shaped like this rank's part.
     layout: Layout = field(init=False)
+    # The elements that are up to date between steps, if the others arrive during the forward.
+    current: FlatRange | None = None
 
     @property
     def fsdp(self) -> Fsdp1Parameter | Fsdp2Parameter | None:
@@ -69,6 +79,9 @@ class Weight:
     def value(self) -> Placed | None:
         fsdp = self.sharded_as and self.fsdp
         tensor = fsdp.value() if isinstance(fsdp, Fsdp1Parameter) else self.held()
+        if tensor is not None and (part := self.current) is not None:
+            values = tensor.detach().view(-1).narrow(0, part.start, part.length)
+            return values, flat_layout(self.layout, tuple(tensor.shape), part)
         if zero.is_partitioned(tensor):
             tensor = zero.partition(tensor)
         return None if tensor is None or nn.parameter.is_lazy(tensor) else self.place(tensor)
@@ -82,8 +95,10 @@ class Weight:
 
     def place(self, tensor: Tensor) -> Placed:
         """A tensor that is laid out like this one, as its local values and their layout."""
-        if type(tensor) is Tensor or not is_dtensor(tensor):
+        if type(tensor) is Tensor or type(tensor) is nn.Parameter:
             return tensor, self.layout
+        if not is_dtensor(tensor):
+            return local_values(tensor), self.layout
         topology = self.topology
         mesh_size = tensor.device_mesh.size()  # type: ignore[attr-defined]
         # What a tensor-parallel plan leaves whole, FSDP shards alike on each of the plan's ranks.
