@@ -28,7 +28,7 @@ from distprobe.checkpoint.problems import Unreadable, corrupt, parsing, truncate
 
 # An archive with no members is only its closing record.
 _EMPTY_ZIP = b"PK\x05\x06"
-# torch.export's own numbering, from torch._export.serde.schema.ScalarType.
+# torch.export's own numbering, from `ScalarType` in its serialisation schema.
 _EXPORT_DTYPES = {
     **dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32"), 1)),
     **dict(enumerate(("float64", "complex32", "complex64", "complex128", "bool", "bfloat16"), 8)),
