@@ -82,11 +82,6 @@ class Model:
         return self._parts.get("stage")
 
     @property
-    def engine(self) -> Any:
-        """The DeepSpeed engine that runs it."""
-        return self._parts.get("engine")
-
-    @property
     def is_gone(self) -> bool:
         return self.inner is None
 
@@ -249,7 +244,7 @@ def inspect_model(
     blocks = list(_blocks(key, outer)) or [child for child, _ in called_children(key, outer)]
     distinct = list(dict.fromkeys(module for _, module in walked))
     parts: dict[str, Any] = {"inner": unwrap(outer), "outermost": outer, "root": root}
-    parts |= {"ddp": ddp, "stage": stage, "engine": engine}
+    parts |= {"ddp": ddp, "stage": stage}
     return Model(
         key=key,
         name=name,

@@ -132,7 +132,7 @@ class Losses:
     def from_backward(
         self, loss: Tensor, inputs: Sequence[Any] | None, unscaled: Tensor | None
     ) -> None:
-        if (model := self._catalog.first) is None:
+        if not (self._clock.kinds and self.wanted) or (model := self._catalog.first) is None:
             return
         if inputs and not self.reaches_a_model(loss, inputs):
             return
