@@ -77,11 +77,9 @@ class TrainerLink:
         if module is None:
             return None if catalog.first is None else (session, catalog.first)
         if self._keys.get(module) not in catalog.models:
-            inner, parts = unwrap(module), set(module.modules())
             related = [
-                (key not in catalog.trained, root is not inner, key)
-                for key, model in catalog.models.items()
-                if (root := model.inner) is not None and (root in parts or inner in root.modules())
+                (model.key not in catalog.trained, model.inner is not unwrap(module), model.key)
+                for model in catalog.related(module)
             ]
             if not related:
                 return None

@@ -13,7 +13,7 @@ from torch import nn
 
 from distprobe.probe.collectors.state import saved_items
 from distprobe.probe.model.inspection import Model, inspect_model
-from distprobe.probe.model.wrappers import module_type, unwrap
+from distprobe.probe.model.wrappers import module_type
 from distprobe.probe.output.rows import Item
 from distprobe.probe.saves import contents
 from distprobe.probe.saves.contents import Handed
@@ -77,16 +77,6 @@ class Saves:
                 items = saved_items(model, "", buffers=False)
                 self._histories[key].take(self._session.clock.step.number - 1, items)
 
-    def _related(self, module: nn.Module) -> list[Model]:
-        """The watched models that `module` is, holds or is a part of."""
-        inner, parts = unwrap(module), set(map(id, module.modules()))
-        return [
-            model
-            for model in self._session.catalog.models.values()
-            if (root := model.inner) is not None
-            and (id(root) in parts or any(part is inner for part in root.modules()))
-        ]
-
     def _snapshot(self, models: Iterable[Model]) -> None:
         for model in models:
             if model.key in self._started and self._may_read:
@@ -95,7 +85,7 @@ class Saves:
                     history.take(self._weights_step, saved_items(model, ""))
 
     def state_read(self, module: nn.Module, may_be_kept: bool) -> None:
-        if not (models := self._related(module)):
+        if not (models := self._session.catalog.related(module)):
             self._others[id(module)] = module
         elif may_be_kept:
             self._snapshot(models)
@@ -104,7 +94,7 @@ class Saves:
         self._snapshot(m for m in self._session.catalog.models.values() if m.inner is module)
 
     def look_at(self, saved: Any) -> list[Handed]:
-        if isinstance(saved, nn.Module) and not self._related(saved):
+        if isinstance(saved, nn.Module) and not self._session.catalog.related(saved):
             self._others[id(saved)] = saved
         sizes = [contents.parameter_sizes(m) for m in self._session.catalog.models.values()]
         handed = contents.handed_tensors(saved)
@@ -129,7 +119,9 @@ class Saves:
                 handed = [tensor for tensor in handed if tensor.address not in own]
         for module in list(self._others.values()):
             own = {found for p in module.parameters() if (found := contents.address(p))}
-            if any(tensor.address in own for tensor in handed) and not self._related(module):
+            if any(
+                tensor.address in own for tensor in handed
+            ) and not self._session.catalog.related(module):
                 owners.append(self._inspect_other(module, (owner.key for owner in owners)))
                 handed = [tensor for tensor in handed if tensor.address not in own]
         unclaimed = (m for k, m in catalog.models.items() if k not in catalog.resting)
@@ -143,7 +135,9 @@ class Saves:
         files: list[str] | None = None,
     ) -> bool:
         def find() -> list[Model]:
-            related = (model for module in modules for model in self._related(module))
+            related = (
+                model for module in modules for model in self._session.catalog.related(module)
+            )
             return (self._owners(handed) if handed else []) or list(dict.fromkeys(related))
 
         if not (models := find()):

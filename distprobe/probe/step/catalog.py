@@ -72,6 +72,16 @@ class Catalog:
     def first(self) -> Model | None:
         return next((m for key, m in self.models.items() if key not in self.resting), None)
 
+    def related(self, module: nn.Module) -> list[Model]:
+        """The models that `module` is, holds or is a part of."""
+        inner, parts = unwrap(module), set(map(id, module.modules()))
+        return [
+            model
+            for model in self.models.values()
+            if (root := model.inner) is not None
+            and (id(root) in parts or any(part is inner for part in root.modules()))
+        ]
+
     def add_models(self, models: dict[str, nn.Module], around: Surroundings | None = None) -> None:
         self._settled = around is not None and torch.is_grad_enabled()
         self._inspect(around, models)
