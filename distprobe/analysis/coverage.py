@@ -11,6 +11,7 @@ from distprobe.format.attempts import AttemptRecord, RankRecord, read_attempts, 
 from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder
 from distprobe.format.ranges import ALL, Ranges, parse_ranges
+from distprobe.format.selection import ALWAYS_ON
 
 FIRST_STEP, LAST_STEP = -(2**62), 2**62
 
@@ -205,7 +206,7 @@ def with_last_tensors(
     if not last:
         return coverage
     found = connection.execute(
-        "SELECT rank, arg_max([kind, name], (step, kind NOT IN ('logged', 'saved_param'), seq))"
+        f"SELECT rank, arg_max([kind, name], (step, kind NOT IN {ALWAYS_ON}, seq))"
         f" FROM ({select_shards(folder, last)}) WHERE attempt = {coverage.attempt} GROUP BY rank"
     )
     tensors = dict(found.fetchall())

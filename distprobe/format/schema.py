@@ -21,6 +21,20 @@ STATISTICS = pa.schema(
     ]
 )
 
+# The columns that only the rows of the timing probe fill.
+TIMING = pa.schema(
+    [
+        *((f"{name}_seconds", pa.float64()) for name in ("step", "data", "loader", "forward")),
+        *((f"{name}_seconds", pa.float64()) for name in ("backward", "optimizer", "evaluation")),
+        *((f"{name}_seconds", pa.float64()) for name in ("wait", "cpu_wait")),
+        *((name, pa.int64()) for name in ("samples", "tokens", "host_bytes", "host_free_bytes")),
+        *((name, pa.int64()) for name in ("device_bytes", "device_peak_bytes")),
+        ("device_total_bytes", pa.int64()),
+        ("live_losses", pa.int32()),
+        *((name, pa.string()) for name in ("sampled_phase", "sampled_line")),
+    ]
+)
+
 SHARDS = pa.schema(
     [
         ("attempt", pa.int32()),
@@ -56,6 +70,7 @@ SHARDS = pa.schema(
         ("weights_step", pa.int64()),
         ("earlier_steps", pa.list_(pa.int64())),
         ("earlier_fingerprints", pa.list_(pa.string())),
+        *TIMING,
     ]
 )
 

@@ -31,14 +31,15 @@ PROBES = {
     "updates": ProbeType("update", "parameter"),
     "optimizer": ProbeType("optimizer_state", "parameter"),
     "reference": ProbeType("reference", "module"),
+    "timing": ProbeType("timing", "step"),
 }
 PRESETS = {
     "health": tuple(name for name in PROBES if name not in ("buffers", "reference")),
     "all": tuple(name for name in PROBES if name != "reference"),
 }
 DEFAULT_PROBES = ("grads", "activations")
-# Every run has these kinds of row, whatever it was asked to capture.
-ALWAYS_ON = ("logged", "saved_param")
+# These kinds of row do not make a step a captured one, and the flight recorder never holds them.
+ALWAYS_ON = ("logged", "saved_param", "timing")
 SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
 # What each of msprobe's levels needs.
 GRAD_LEVELS = {"L0": "md5", "L1": "directions", "L2": "directions"}

@@ -20,6 +20,7 @@ from distprobe.probe.model.optimizers import restored_steps
 from distprobe.probe.model.surroundings import ModuleRegistry
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.recorder import without_collection
+from distprobe.probe.progress.tracker import Progress
 from distprobe.probe.rerun.reference import Reference
 from distprobe.probe.settings import Settings
 from distprobe.probe.step.catalog import Catalog
@@ -57,6 +58,7 @@ class Session:
         self.rows = rows = RowSink(output, clock, catalog)
         self.forwards = ForwardTracker(catalog, clock, self.errors, self)
         self.losses = Losses(catalog, clock, rows, record, self.errors, settings.keys.log_backward)
+        self.progress = Progress(output, catalog, clock)
         self._context = Context(
             settings=settings,
             catalog=catalog,
@@ -84,6 +86,7 @@ class Session:
 
     def _renew_hooks(self) -> None:
         self.forwards.plan()
+        self.progress.plan()
         kinds = self.clock.kinds if self.clock.running else frozenset(self.catalog.planned)
         for collector in self._collectors:
             collector.plan()
@@ -182,7 +185,12 @@ class Session:
             self._tell(lambda collector: collector.join(model))
 
     def training_pass(self, key: str) -> bool:
-        """A model runs or is updated as part of a step. Returns whether a step is running now."""
+        """A model runs as part of a step. Returns whether a step is running now."""
+        if running := self._takes_part(key):
+            self.progress.enter("forward")
+        return running
+
+    def _takes_part(self, key: str) -> bool:
         if not self.begin():
             return False
         self._used.add(key)
@@ -250,8 +258,9 @@ class Session:
         if clock.has_stepped(optimizer):
             self._end()
         self.begin()
+        self.progress.enter("optimizer")
         for key in sorted(catalog.models_of(optimizer)):
-            self.training_pass(key)
+            self._takes_part(key)
         clock.updating(optimizer)
         self.losses.applied_by(optimizer)
         self._updates = []
@@ -279,6 +288,8 @@ class Session:
         self.clock.updated()
         if self.clock.running and not self.clock.awaits(self.catalog.active_optimizers()):
             self._end()
+        else:
+            self.progress.enter("data")
 
     # The end of a step
 
@@ -287,6 +298,7 @@ class Session:
         self.losses.step_ended()
         self.catalog.rest(but=self._used)
         self.clock.end()
+        self.progress.step_ended()
         self.output.record.last_step = self.clock.step.number
         self.output.writer.step_ended()
         kinds = self.catalog.kinds_at(self.clock.next_number)
@@ -318,6 +330,7 @@ class Session:
                 self.losses.write()
         finally:
             self.forwards.close()
+            self.progress.close()
             for collector in self._collectors:
                 collector.close()
         if warn:
@@ -333,7 +346,7 @@ class Session:
             return
         record = self.output.record
         for kind, selection in self.catalog.planned.items():
-            if kind not in self._captured:
+            if kind not in self._captured | self.output.recorder.kinds:
                 self.errors.warn(
                     f"steps {selection.steps}",
                     f"steps={selection.steps} selects none of the steps that ran, "

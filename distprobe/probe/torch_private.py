@@ -42,6 +42,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
+def when_graph_is_done(callback: Callable[[], None]) -> None:
+    """Call back once this backward has run its last node, before callbacks queued later."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on, which would trace a hook on a node."""
+    return bool(loaded("torch._dynamo.compiled_autograd", "compiled_autograd_enabled"))
+
+
 def unobserved() -> AbstractContextManager[Any]:
     """Hide our operations from dispatch modes: selective checkpointing would replay them."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT

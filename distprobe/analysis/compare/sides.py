@@ -51,8 +51,8 @@ def _of_run(run: Reader, attempt: int | None, steps: Ranges) -> Side:
     attempts = {step: row["attempt"] for step, row in chosen.items()}
     tensors = run.sql(
         "SELECT kind, name, slot, first_rank FROM summary"
-        # These two kinds measure one run's own rounding.
-        " WHERE kind NOT IN ('reference', 'reference_error')"
+        # These kinds measure one run's own rounding and speed.
+        " WHERE kind NOT IN ('reference', 'reference_error', 'timing')"
         " AND list_contains(?::INTEGER[], attempt) GROUP BY kind, name, slot, first_rank"
         " ORDER BY first_rank, min(seq), kind, name, slot",
         [sorted(set(attempts.values()))],

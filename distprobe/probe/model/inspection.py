@@ -110,8 +110,8 @@ class Model:
         return [self.name] if weights is None else [weight.name for weight in weights]
 
     def chosen(self, selection: Selection) -> list[str]:
-        """The names that `selection` takes. Patterns do not apply to a model's inputs."""
-        if selection.target == "input":
+        """The names that `selection` takes. Patterns do not apply to inputs or to timing."""
+        if selection.target in ("input", "step"):
             return [self.name]
         # A reference check is cheap to read however many modules it covers.
         by_default = selection.target == "module" and not selection.include

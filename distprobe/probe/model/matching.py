@@ -21,7 +21,7 @@ def _uses(selections: Sequence[Selection]) -> dict[Pattern, tuple[str, list[str]
     """Each pattern with its key and the targets of the probes that it applies to."""
     uses: dict[Pattern, tuple[str, list[str]]] = {}
     for selection in selections:
-        for key in ("include", "exclude") if selection.target != "input" else ():
+        for key in ("include", "exclude") if selection.target not in ("input", "step") else ():
             for pattern in getattr(selection, key):
                 targets = uses.setdefault(pattern, (key, []))[1]
                 targets += [] if selection.target in targets else [selection.target]

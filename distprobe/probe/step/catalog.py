@@ -189,7 +189,9 @@ class Catalog:
         return self._copies.get(kind, ())
 
     def kinds_at(self, step: int) -> frozenset[str]:
-        return frozenset(kind for kind, chosen in self.planned.items() if step in chosen.steps)
+        """The kinds of tensor that this step captures. A step that is only timed stays idle."""
+        tensors = (s for s in self.planned.values() if s.target != "step")
+        return frozenset(chosen.kind for chosen in tensors if step in chosen.steps)
 
     def selects(self, step: int) -> bool:
         """Whether the shared `steps` and `ranks` take this step on this rank."""

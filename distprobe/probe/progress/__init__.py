@@ -1,0 +1,1 @@
+"""Where a rank is in its step: the `timing` probe, and the stacks that a stalled rank writes."""
