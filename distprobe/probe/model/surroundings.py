@@ -63,6 +63,11 @@ def _weight_as_wrapper(wrapper: nn.Module) -> tuple[bool, int]:
     return any(hasattr(module, "process_group") for module in modules[:4]), len(modules)
 
 
+def _subclass_ids(base: type) -> set[int]:
+    """The ids of `base` and its subclasses. Over a whole heap, `issubclass` takes twice as long."""
+    return {id(base)}.union(*map(_subclass_ids, type.__subclasses__(base)))
+
+
 class ModuleRegistry:
     """Knows, weakly, each module and pipeline stage that the job builds, copies or unpickles.
 
@@ -91,9 +96,11 @@ class ModuleRegistry:
         return original(built, *args, **kwargs)
 
     def _note(self, objects: Iterable[Any]) -> None:
-        kinds = (nn.Module, torch_private.pipeline_stage_class())
+        kinds = _subclass_ids(nn.Module)
+        if stage := torch_private.pipeline_stage_class():
+            kinds |= _subclass_ids(stage)
         # By type, not isinstance: lazy proxies and deprecated objects act on `__class__`.
-        self._known.update({id(item): item for item in objects if issubclass(type(item), kinds)})
+        self._known.update({id(item): item for item in objects if id(type(item)) in kinds})
 
     def look(self) -> Surroundings:
         if self._missed_some:
