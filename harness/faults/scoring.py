@@ -1,6 +1,7 @@
 """Runs jobs on real ranks, and holds each diagnosis against what was planted."""
 
 import contextlib
+import gc
 import io
 import os
 import traceback
@@ -42,7 +43,8 @@ def _train_to_the_death(name, root, attach):
 def capture(names, root, **attach):
     """Run the jobs `names`, each into the folder of its name under `root`."""
     if lasting := [name for name in names if not JOBS[name].fatal]:
-        run_ranks(_train_all, WORLD_SIZE, lasting, root, attach, timeout=900)
+        # Each `attach` scans the heap, and need not look through the libraries.
+        run_ranks(_train_all, WORLD_SIZE, lasting, root, attach, timeout=900, prepare=gc.freeze)
     for name in names:
         if JOBS[name].fatal:
             run_ranks(_train_to_the_death, WORLD_SIZE, name, root, attach, process_group=False)

@@ -3,6 +3,8 @@
 The stacks that shard a model in their own way are held to the same in their own test files.
 """
 
+import gc
+import importlib
 import itertools
 import math
 
@@ -30,11 +32,23 @@ def all_jobs(root):
     return reports
 
 
+def import_trainers():
+    for name in ("transformers.trainer", "trl.trainer.sft_trainer", "lightning"):
+        importlib.import_module(name)
+    gc.freeze()
+
+
 @pytest.fixture(scope="module", params=[1, 2], ids="{} ranks".format)
 def jobs(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("trainers")
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    return root, run_ranks(all_jobs, request.param, root, timeout=550, env=offline)[0]
+    # One rank imports each trainer while a probe is open, and two ranks find them imported.
+    keys = {
+        "timeout": 550,
+        "env": offline,
+        "prepare": import_trainers if request.param > 1 else None,
+    }
+    return root, run_ranks(all_jobs, request.param, root, **keys)[0]
 
 
 def captured(run_dir):

@@ -118,10 +118,13 @@ def trainer_job(stage, precision, run_dir):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
-def all_jobs(root):
+def prepare():
     zero_jobs.import_deepspeed()
     # DeepSpeed collects garbage many times as it builds an engine. This makes that quick.
     gc.freeze()
+
+
+def all_jobs(root):
     results = {}
     for case in CASES:
         if case.world_size == dist.get_world_size():
@@ -155,7 +158,7 @@ def results(root):
     """Each job's results, by rank."""
     found = {}
     for world_size in (1, 2):
-        for rank in run_ranks(all_jobs, world_size, root, env=ENVIRONMENT):
+        for rank in run_ranks(all_jobs, world_size, root, env=ENVIRONMENT, prepare=prepare):
             for key, result in rank.items():
                 found.setdefault(key, []).append(result)
     return found

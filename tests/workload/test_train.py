@@ -1,5 +1,6 @@
 """The built-in trainer, on one rank and in each layout."""
 
+import gc
 import hashlib
 import json
 import shutil
@@ -60,8 +61,8 @@ def three_rank_jobs(root, tokens):
 def runs(tmp_path_factory, token_folder):
     root = tmp_path_factory.mktemp("layouts")
     run(*SMALL, f"data.path={token_folder}", "+probe=[grads,params]", f"run_dir={root}/alone")
-    run_ranks(four_rank_jobs, 4, root, token_folder)
-    run_ranks(three_rank_jobs, 3, root, token_folder)
+    run_ranks(four_rank_jobs, 4, root, token_folder, prepare=gc.freeze)
+    run_ranks(three_rank_jobs, 3, root, token_folder, prepare=gc.freeze)
     return root
 
 

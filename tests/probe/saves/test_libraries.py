@@ -205,7 +205,7 @@ def all_jobs(root):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
-    run_ranks(all_jobs, 2, root, env={"DS_ACCELERATOR": "cpu"})
+    run_ranks(all_jobs, 2, root, env={"DS_ACCELERATOR": "cpu"}, prepare=zero_jobs.import_deepspeed)
     return root
 
 

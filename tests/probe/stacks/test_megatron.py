@@ -1,5 +1,6 @@
 """Megatron-Core, held to what its optimizer reports and to its gathered tensors."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -30,8 +31,13 @@ CASES = {
 BY_HAND = ("on2-fp16-by3", "overlap", "experts")
 
 
-def all_jobs(root):
+def prepare():
     megatron_jobs.prepare()
+    # Each `attach` scans the heap, and need not look through the libraries.
+    gc.freeze()
+
+
+def all_jobs(root):
     return {
         name: (
             megatron_jobs.run(case, None, by_hand=False)[0],
@@ -52,7 +58,7 @@ def results(root):
     """Each job's results, by rank."""
     found = {}
     for world_size in (1, 2, 4):
-        for rank in run_ranks(all_jobs, world_size, root):
+        for rank in run_ranks(all_jobs, world_size, root, prepare=prepare):
             for name, result in rank.items():
                 found.setdefault(name, []).append(result)
     return found

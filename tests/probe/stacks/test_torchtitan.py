@@ -1,6 +1,7 @@
 """torchtitan's trainer, held to what it prints and to its gathered tensors."""
 
 import gc
+import importlib
 
 import pytest
 import torch
@@ -24,10 +25,14 @@ CASES = {
 }
 
 
-def all_jobs(root):
+def prepare():
     titan_jobs.prepare()
+    importlib.import_module("torchtitan.trainer")
     # The trainer collects garbage as it starts. This makes that quick.
     gc.freeze()
+
+
+def all_jobs(root):
     return {
         name: (titan_jobs.run(case, root, None)[0], *titan_jobs.run(case, root, root / name))
         for name, (world_size, case) in CASES.items()
@@ -42,7 +47,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(root):
-    return {k: v for size in (1, 2, 4) for k, v in run_ranks(all_jobs, size, root)[0].items()}
+    groups = [run_ranks(all_jobs, size, root, prepare=prepare)[0] for size in (1, 2, 4)]
+    return {name: result for group in groups for name, result in group.items()}
 
 
 @pytest.mark.parametrize("name", CASES)
