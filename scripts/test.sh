@@ -9,5 +9,7 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh test
 scripts/setup_stacks.sh
 export PATH="$PWD/.venv/bin:$PATH" OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+# The tests start hundreds of processes, and each would compile the package again.
+unset PYTHONDONTWRITEBYTECODE
 # The tests of one file share their multi-rank jobs, so a file stays on one worker.
-exec pytest -q --numprocesses 2 --dist loadfile "$@"
+exec pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

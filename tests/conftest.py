@@ -10,12 +10,30 @@ With `--quick`, a test is left out in three cases:
 """
 
 import multiprocessing.process
+import os
+import runpy
 import subprocess
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
+
+# Files that take minutes. They start in this order, so that no worker idles long at the end.
+LONGEST = [
+    "tests/analysis/diagnose/test_jobs.py",
+    "tests/entrypoints/test_run.py",
+    "tests/entrypoints/test_torchrun.py",
+    "tests/launch/test_slurm.py",
+    "tests/test_docs.py",
+]
+
+
+def pytest_configure():
+    startup = Path(__file__).with_name("startup")
+    runpy.run_path(str(startup / "sitecustomize.py"))
+    paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(startup)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
 
 
 def pytest_addoption(parser):
@@ -29,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
         matching = [glob for glob in globs if fnmatchcase(item.nodeid, glob.lstrip("!") + "*")]
         if matching and not matching[-1].startswith("!"):
             item.add_marker(pytest.mark.slow)
+    places = {config.rootpath / path: place for place, path in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
