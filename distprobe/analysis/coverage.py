@@ -1,11 +1,12 @@
 """How far each rank got and which of its rows may be missing, from its record and its shards."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from distprobe.analysis.database import Connection
+import pyarrow as pa
+
 from distprobe.analysis.inventory import ShardFile, Span, select_shards, spans_by_attempt
 from distprobe.format.attempts import AttemptRecord, RankRecord, read_attempts, read_ranks
 from distprobe.format.errors import ConfigError
@@ -198,18 +199,21 @@ def measure_coverage(records: Records, files: Iterable[ShardFile]) -> list[Cover
 
 
 def with_last_tensors(
-    coverage: Coverage, connection: Connection, folder: RunFolder, files: Iterable[ShardFile]
+    coverage: Coverage,
+    sql: Callable[[str], pa.Table],
+    folder: RunFolder,
+    files: Iterable[ShardFile],
 ) -> Coverage:
     """`coverage` with the last tensor that each unfinished rank captured."""
     ends = {(coverage.attempt, rank.rank, rank.last_row_step) for rank in coverage.unfinished}
     last = [f for f in files if any((s.attempt, s.rank, s.last_step) in ends for s in f.spans)]
     if not last:
         return coverage
-    found = connection.execute(
+    found = sql(
         f"SELECT rank, arg_max([kind, name], (step, kind NOT IN {ALWAYS_ON}, seq))"
         f" FROM ({select_shards(folder, last)}) WHERE attempt = {coverage.attempt} GROUP BY rank"
     )
-    tensors = dict(found.fetchall())
+    tensors = dict(zip(*found.to_pydict().values(), strict=True))
     ranks = [
         replace(rank, last_kind=tensor[0], last_name=tensor[1])
         if (tensor := tensors.get(rank.rank))

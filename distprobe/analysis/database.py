@@ -14,12 +14,13 @@ from typing import Any, BinaryIO
 import duckdb
 import pyarrow as pa
 
+from distprobe.analysis.machine import memory_mb, scratch_folder
+
 Connection = duckdb.DuckDBPyConnection
 
-# DuckDB spills to disk past this. With what it does not count, a process stays under 4 GB.
-MEMORY_MB = 2500
 # Each thread holds a row group's buffers, so a large node's default would break the limit.
 MAX_THREADS = 8
+_MB_PER_THREAD = 250
 
 _TYPES = {
     pa.bool_(): "BOOLEAN",
@@ -36,7 +37,7 @@ _TYPES = {
 def n_threads() -> int:
     # Not Arrow's count, which torchrun's OMP_NUM_THREADS=1 would hold at one.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(MAX_THREADS, cores or 1)
+    return max(1, min(MAX_THREADS, cores or 1, memory_mb() // _MB_PER_THREAD))
 
 
 def connect(among: int = 1) -> Connection:
@@ -46,9 +47,9 @@ def connect(among: int = 1) -> Connection:
     """
     connection = duckdb.connect(
         config={
-            "memory_limit": f"{MEMORY_MB // among}MB",
+            "memory_limit": f"{memory_mb() // among}MB",
             "threads": -(-n_threads() // among),
-            "temp_directory": str(Path(tempfile.gettempdir(), f"distprobe-{uuid.uuid4().hex}")),
+            "temp_directory": str(scratch_folder() / f"distprobe-{uuid.uuid4().hex}"),
             "autoinstall_known_extensions": False,
             # The summary is replaced under its readers, at times within one tick of the clock.
             "enable_external_file_cache": False,

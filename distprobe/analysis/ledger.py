@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distprobe.analysis.coverage import FIRST_STEP, LAST_STEP, Coverage, logs_own_loss
 from distprobe.analysis.inventory import ShardFile, Span, spans_by_attempt
@@ -14,22 +14,11 @@ from distprobe.format.atomic import atomic_path
 
 # The ledger is a cache: with any other revision, or none, the merge reads everything again.
 # Raise this when the ledger's layout or the summary's rules change.
-REVISION = 1
+REVISION = 2
 NAME = ".merged.json"
 # A batch is merged at once. The first bound is on rows read, the second on rows made.
 BATCH_ROWS = 10_000_000
 BATCH_ROWS_PER_RANK = 50_000
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """The inputs of a summary."""
-
-    files: list[ShardFile] = field(default_factory=list)
-    # For each (attempt, rank), the step from which a row that it lacks is missing.
-    missing_from: dict[tuple[int, int], int] = field(default_factory=dict)
-    # The attempts in which the job logged its own loss.
-    own_loss: frozenset[int] = frozenset()
 
 
 class Batch(NamedTuple):
@@ -44,6 +33,38 @@ class Batch(NamedTuple):
         return self._replace(last_step=middle), self._replace(first_step=middle + 1)
 
 
+@dataclass(frozen=True)
+class Segment:
+    """One file of the summary."""
+
+    name: str
+    rows: int
+    # Its first and last step of each attempt, or None if they are not known.
+    steps: tuple[Batch, ...] | None = None
+    # For some attempts, the steps that are to be taken from a later file.
+    replaced: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    def overlap(self, batch: Batch) -> int:
+        """How many of the step numbers in `batch` lie within this file's."""
+        return sum(
+            max(0, min(last, batch.last_step) - max(first, batch.first_step) + 1)
+            for attempt, first, last in self.steps or ()
+            if attempt == batch.attempt
+        )
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The inputs of a summary, and the files that hold it."""
+
+    files: list[ShardFile] = field(default_factory=list)
+    # For each (attempt, rank), the step from which a row that it lacks is missing.
+    missing_from: dict[tuple[int, int], int] = field(default_factory=dict)
+    # The attempts in which the job logged its own loss.
+    own_loss: frozenset[int] = frozenset()
+    segments: tuple[Segment, ...] = ()
+
+
 def make_ledger(files: list[ShardFile], coverage: list[Coverage]) -> Ledger:
     """The inputs of a summary made now."""
     steps = {(c.attempt, rank.rank): rank.missing_from for c in coverage for rank in c.ranks}
@@ -51,28 +72,42 @@ def make_ledger(files: list[ShardFile], coverage: list[Coverage]) -> Ledger:
     return Ledger(files, missing_from, frozenset(c.attempt for c in coverage if logs_own_loss(c)))
 
 
-def _stamp(summary: os.stat_result) -> list[int]:
-    return [REVISION, summary.st_size, summary.st_mtime_ns]
+def _stamp(summary: os.stat_result | None) -> list[int]:
+    return [REVISION, summary.st_size, summary.st_mtime_ns] if summary else [REVISION, 0, 0]
 
 
-def read_ledger(root: Path, summary: os.stat_result) -> Ledger:
+def _segment(name: str, rows: int, steps: Any, replaced: Any) -> Segment:
+    # The steps go into SQL and the name into a path, and a run may come from anywhere.
+    return Segment(
+        Path(name).name,
+        int(rows),
+        None if steps is None else tuple(Batch(*map(int, batch)) for batch in steps),
+        tuple((int(attempt), tuple(map(int, own))) for attempt, own in replaced),
+    )
+
+
+def read_ledger(root: Path, summary: os.stat_result | None) -> Ledger:
     """The ledger in `root`, or an empty one if that does not describe this very summary file."""
     try:
         saved = json.loads((root / NAME).read_bytes())
-        if saved["summary"] != _stamp(summary):
+        if saved["summary"][:2] != _stamp(summary)[:2]:
             return Ledger()
+        segments = tuple(_segment(*each) for each in saved["segments"])
+        if saved["summary"] != _stamp(summary):
+            # The run has been copied. Its segments may hold steps that have no shards any more.
+            return Ledger(segments=segments)
         columns = [tuple(names) for names in saved["columns"]]
         files = [
             ShardFile(path, size, mtime, columns[index], tuple(Span(*s) for s in spans), *notes)
             for path, size, mtime, index, spans, *notes in saved["files"]
         ]
         missing_from = {(attempt, rank): step for attempt, rank, step in saved["missing_from"]}
-        return Ledger(files, missing_from, frozenset(saved.get("own_loss", ())))
+        return Ledger(files, missing_from, frozenset(saved["own_loss"]), segments)
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return Ledger()
 
 
-def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
+def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result | None) -> None:
     """Record that the summary file with this status was made from `ledger`."""
     columns = list({file.columns for file in ledger.files})
     files = [
@@ -86,6 +121,7 @@ def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result) -> None:
         "files": files,
         "missing_from": missing_from,
         "own_loss": sorted(ledger.own_loss),
+        "segments": [(s.name, s.rows, s.steps, s.replaced) for s in ledger.segments],
     }
     with atomic_path(root / NAME) as temporary:
         temporary.write_text(json.dumps(saved), encoding="utf-8")

@@ -1,10 +1,12 @@
 """A run as the commands and analyses read it: SQL over its tables, and its ranks' records."""
 
+import copy
 import os
 import shutil
 import tempfile
 import weakref
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,24 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distprobe.analysis.coverage import Coverage, with_last_tensors
-from distprobe.analysis.database import HeldFile, connect, fetch, literal, read_sql, select_files
+from distprobe.analysis.database import (
+    Connection,
+    HeldFile,
+    connect,
+    fetch,
+    literal,
+    read_sql,
+    select_files,
+)
 from distprobe.analysis.inventory import check_footer, select_shards
-from distprobe.analysis.summary import Merged, update_summary
+from distprobe.analysis.ledger import Batch
+from distprobe.analysis.machine import out_of_memory, scratch_folder
+from distprobe.analysis.segments import select_segments
+from distprobe.analysis.summary import Merged, last_summary, update_summary
 from distprobe.format.checked_files import changed_checkpoints, read_checked_files
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.folder import RunFolder, open_folder
-from distprobe.format.schema import CHECKPOINTS, SUMMARY
+from distprobe.format.schema import CHECKPOINTS
 
 
 def _select_table(held: HeldFile | None, schema: pa.Schema, run_id: str) -> str:
@@ -57,22 +70,49 @@ def _without_stale_matches(query: str, changed: dict[str, str]) -> str:
 class Reader:
     """A run as it was when it was opened. `Run` is the part of this that users get."""
 
-    def __init__(self, folder: RunFolder, merged: Merged) -> None:
+    def __init__(self, folder: RunFolder, merged: Merged, scratch: "Scratch | None" = None) -> None:
         self.folder = folder
-        self._merged = merged
-        self._connection = connect()
+        # Keeps the folder that `merged` may be in.
+        self._scratch = scratch
+        self.merged = merged
+        self._window: Batch | None = None
+        self._among = 1
         self._checked = None
         with suppress(OSError), folder.checkpoint_table.open("rb") as handle:
             self._checked = HeldFile(handle, folder.checkpoint_table)
-        self._changed = _changed_since_merge(self._checked, folder)
-        checkpoints = _select_table(self._checked, CHECKPOINTS, folder.run_id)
-        tables = {
-            "shards": select_shards(folder, merged.files),
-            "summary": _select_table(merged.summary, SUMMARY, folder.run_id),
-            "checkpoints": _without_stale_matches(checkpoints, self._changed),
-        }
-        views = "".join(f"CREATE VIEW {name} AS {query};" for name, query in tables.items())
-        self.sql(views + read_sql("views"))
+        # The checkpoints that have changed since they were checked, each with how.
+        self.changed = _changed_since_merge(self._checked, folder)
+
+    def fork(self, window: Batch | None = None, among: int = 1) -> "Reader":
+        """The same run on a connection of its own, with only the steps of `window` if given.
+
+        `among` is how many connections share the memory.
+        """
+        other = copy.copy(self)
+        vars(other).pop("_connection", None)
+        other._window, other._among = window, among
+        return other
+
+    def _select_steps(self) -> tuple[str, str]:
+        """The queries for the shards and for the summary."""
+        window, merged = self._window, self.merged
+        summary = select_segments(merged.segments, window)
+        if window is None:
+            return select_shards(self.folder, merged.files), summary
+        shards = select_shards(self.folder, (file for file in merged.files if file.holds(*window)))
+        steps = "attempt = {} AND step BETWEEN {} AND {}".format(*window)
+        return f"FROM ({shards}) WHERE {steps}", f"FROM ({summary}) WHERE {steps}"
+
+    @cached_property
+    def _connection(self) -> Connection:
+        # Making the views reads every step's number, which a look at a window must not pay for.
+        checkpoints = _select_table(self._checked, CHECKPOINTS, self.folder.run_id)
+        queries = (*self._select_steps(), _without_stale_matches(checkpoints, self.changed))
+        tables = zip(("shards", "summary", "checkpoints"), queries, strict=True)
+        views = "".join(f"CREATE VIEW {name} AS {query};" for name, query in tables)
+        connection = connect(self._among)
+        connection.execute(views + read_sql("views"))
+        return connection
 
     def sql(self, query: str, params: Any = None) -> pa.Table:
         try:
@@ -80,25 +120,30 @@ class Reader:
             if not self._connection.extract_statements(query):
                 raise ConfigError("the query is empty; try: SELECT * FROM summary LIMIT 5")
             return fetch(self._connection, query, params)
+        except duckdb.OutOfMemoryException:
+            raise InputError(f"the query failed: {out_of_memory()}") from None
         except (duckdb.Error, OSError, UnicodeError, pa.ArrowException) as error:
             raise InputError(f"the query failed: {error}") from None
 
+    def interrupt(self) -> None:
+        """Stop the query that another thread is running, which then gets KeyboardInterrupt."""
+        if connection := vars(self).get("_connection"):
+            connection.interrupt()
+
     def coverage(self) -> list[Coverage]:
         """For each attempt, how far each rank got."""
-        merged = self._merged
-        return [
-            with_last_tensors(c, self._connection, self.folder, merged.files)
-            for c in merged.coverage
-        ]
+        merged = self.merged
+        return [with_last_tensors(c, self.sql, self.folder, merged.files) for c in merged.coverage]
 
     @property
     def unreadable(self) -> dict[str, str]:
         """The files under shards/ that were left out, each with what is wrong with it."""
-        return {f"shards/{file.path}": file.problem for file in self._merged.files if file.problem}
+        return {f"shards/{file.path}": file.problem for file in self.merged.files if file.problem}
 
     def left_out(self) -> list[str]:
-        """`unreadable`, as a line for each file."""
-        return [f"left out {path}: it {problem}" for path, problem in self.unreadable.items()]
+        """A line if the summary is behind the shards, and one for each `unreadable` file."""
+        lines = [f"left out {path}: it {problem}" for path, problem in self.unreadable.items()]
+        return [self.merged.behind, *lines] if self.merged.behind else lines
 
     def unchecked_checkpoints(self) -> list[str]:
         """The paths that were saved to, or changed, since `distprobe merge` last read them."""
@@ -108,27 +153,38 @@ class Reader:
             " FROM checkpoints) c USING (slot, attempt, step)"
             " WHERE kind = 'saved_param' GROUP BY slot ORDER BY min((attempt, step)), slot"
         )
-        return list(dict.fromkeys([*found["slot"].to_pylist(), *self._changed]))
+        return list(dict.fromkeys([*found["slot"].to_pylist(), *self.changed]))
 
 
-def _read(folder: RunFolder, into: Path | None = None) -> Reader:
-    merged = update_summary(folder, into=into)
-    assert merged is not None
-    return Reader(folder, merged)
+class Scratch:
+    """A temporary folder for what cannot be written in a run. It is made when first needed."""
+
+    @cached_property
+    def path(self) -> Path:
+        path = Path(tempfile.mkdtemp(prefix="distprobe-", dir=scratch_folder()))
+        weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        return path
 
 
-def read_run(path: str | Path) -> Reader:
-    """The run at `path`, with its summary brought up to date."""
-    folder = open_folder(path)
+def _updated(folder: RunFolder, scratch: Scratch) -> Merged | None:
     if os.access(folder.root, os.W_OK):
         # A full disk is as good as a read-only one.
         with suppress(OSError):
-            return _read(folder)
-    scratch = Path(tempfile.mkdtemp(prefix="distprobe-"))
+            return update_summary(folder, whole=False)
+    cache = folder.root
     try:
-        run = _read(folder, scratch)
-    except BaseException:
-        shutil.rmtree(scratch, ignore_errors=True)
-        raise
-    weakref.finalize(run, shutil.rmtree, scratch, ignore_errors=True)
-    return run
+        cache = scratch.path
+        return update_summary(folder, whole=False, into=cache)
+    except OSError as error:
+        return last_summary(folder, cache, error)
+
+
+def read_run(path: str | Path, scratch: Scratch | None = None) -> Reader:
+    """The run at `path`, with its summary brought up to date.
+
+    To look at a read-only run again and again, give the same `scratch` each time.
+    """
+    folder, scratch = open_folder(path), scratch or Scratch()
+    merged = _updated(folder, scratch)
+    assert merged is not None
+    return Reader(folder, merged, scratch)

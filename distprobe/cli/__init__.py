@@ -7,6 +7,7 @@ so that `--help` and the commands that read a run need not load torch.
 import argparse
 import importlib
 import os
+import resource
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -36,7 +37,17 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}; see '{self.prog} --help'")
 
 
+def _spare_address_space() -> None:
+    """Arrow's own allocator reserves a gigabyte at once, which `ulimit -v` and `-d` count."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    if any(limit != resource.RLIM_INFINITY for limit in limits):
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+
+
 def _dispatch(argv: Sequence[str]) -> int:
+    # A job would inherit the setting.
+    if argv and argv[0] != "run":
+        _spare_address_space()
     parser = _Parser(prog="distprobe", description="Probe jobs, read runs, check checkpoints.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:

@@ -140,6 +140,8 @@ def _checkpoints(run: Reader) -> Iterator[Line]:
 def describe(run: Reader, *, every_attempt: bool) -> Iterator[Line]:
     """The run in a few lines. Coverage and warnings are the last attempt's, or every attempt's."""
     coverage = run.coverage()
+    if run.merged.behind:
+        yield Line("behind", run.merged.behind, True)
     yield from _contents(run, coverage)
     for attempt in coverage[::-1] if every_attempt else coverage[-1:]:
         yield from _coverage(attempt, f"attempt {attempt.attempt}" if coverage[1:] else "ranks")

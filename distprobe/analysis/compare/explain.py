@@ -126,6 +126,8 @@ def left_out(a: Side, b: Side, totals: Counter[int]) -> Iterator[str]:
         known = {tensor.kind for tensor in other.tensors}
         if kinds := [*dict.fromkeys(t.kind for t in own.tensors if t.kind not in known)]:
             yield f"only {letter} has rows of {', '.join(kinds)}"
+        if not isinstance(own.source, Dump) and own.source.merged.behind:
+            yield f"for {letter}, {own.source.merged.behind}"
         if not isinstance(own.source, Dump) and (unreadable := own.source.unreadable):
             yield f"{len(unreadable)} of {letter}'s files cannot be read; see `distprobe show`"
     if totals[INCOMPLETE]:
