@@ -56,7 +56,8 @@ class Run:
     def summary(self, **filters: Any) -> pa.Table:
         """The summary's rows of every attempt. A filter is a column and a value or a list of
         values; `attempt`, `step` and `rank` also take ranges such as `"0-99:10"`."""
-        return self.sql(f"FROM summary WHERE {where(SUMMARY, filters)}")
+        order = "attempt, step, first_rank, seq, kind, name, slot"
+        return self.sql(f"FROM summary WHERE {where(SUMMARY, filters)} ORDER BY {order}")
 
     def shards(self, **filters: Any) -> pa.Table:
         """The ranks' own rows, filtered like `summary`."""
@@ -67,9 +68,14 @@ class Run:
         """The tensors of the checkpoints that `distprobe merge` has checked."""
         return self.sql(f"FROM checkpoints WHERE {where(CHECKPOINTS, filters)}")
 
-    def diagnose(self, thresholds: dict[str, float] | None = None) -> Diagnosis:
-        """What went wrong, root cause first. `thresholds` is like `{"spike.factor": 10}`."""
-        return diagnose(self._reader, thresholds)
+    def diagnose(
+        self, thresholds: dict[str, float] | None = None, *, whole: bool = False
+    ) -> Diagnosis:
+        """What went wrong, root cause first. `thresholds` is like `{"spike.factor": 10}`.
+
+        With `whole`, every step of a long run is checked again, and not only the new ones.
+        """
+        return diagnose(self._reader, thresholds, whole=whole or None)
 
     def compare(
         self,

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Rule, RuleContext
 from distprobe.analysis.diagnose.empty import QUIET_FLIGHT, has_ended, why_empty
 from distprobe.analysis.diagnose.findings import NO_ROWS_YET, Diagnosis, Finding, Skipped
+from distprobe.analysis.diagnose.incremental import Checked, check_again
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.reader import Reader
 from distprobe.format.errors import ConfigError, DistprobeError, suggest
@@ -101,8 +103,6 @@ def _notes(context: RuleContext) -> Iterator[str]:
     if dropped := sum(rank.rows_dropped for each in context.coverage for rank in each.ranks):
         yield f"{count(dropped, 'row')} were dropped during capture"
     yield from context.run.left_out()
-    if unchecked := context.run.unchecked_checkpoints():
-        yield f"{count(len(unchecked), 'checkpoint')} unchecked until `distprobe merge` has run"
 
 
 def _apply(
@@ -125,11 +125,33 @@ def _apply(
     return found, Skipped(rule.name, ", ".join(lacking)) if lacking and not found else None
 
 
-def diagnose(run: Reader, thresholds: Mapping[str, Any] | None = None) -> Diagnosis:
-    """What went wrong in `run`. A rule that raises is listed as skipped, and the rest still run."""
-    checked = check_thresholds(thresholds or {})
+def _check(run: Reader, thresholds: Mapping[str, float]) -> Checked:
     with closing(RuleContext(run)) as context:
-        results = [_apply(rule, context, checked) for rule in RULES]
-    findings = fold(finding for found, _ in results for finding in found)
-    skipped = tuple(reason for _, reason in results if reason)
-    return Diagnosis(findings, skipped, tuple(_notes(context)), _nothing_captured(context))
+        results = [_apply(rule, context, thresholds) for rule in RULES]
+    return Checked(
+        findings=tuple(finding for found, _ in results for finding in found),
+        skipped=tuple(reason for _, reason in results if reason),
+        notes=tuple(_notes(context)),
+        nothing_captured=_nothing_captured(context),
+        kinds=tuple(sorted(context.kinds)),
+        unchecked=tuple(run.unchecked_checkpoints()),
+    )
+
+
+def diagnose(
+    run: Reader, thresholds: Mapping[str, Any] | None = None, *, whole: bool | None = None
+) -> Diagnosis:
+    """What went wrong in `run`. A rule that raises is listed as skipped, and the rest still run.
+
+    Of a long run that was diagnosed before, only the new steps are read, until a pass over all of
+    it is due. `whole=True` makes that pass now, and `whole=False` leaves it for another call.
+    """
+    limits = check_thresholds(thresholds or {})
+    checked = check_again(run, partial(_check, thresholds=limits), limits, whole)
+    notes = checked.notes
+    if n := len(checked.unchecked):
+        notes += (f"{count(n, 'checkpoint')} unchecked until `distprobe merge` has run",)
+    findings = fold(checked.findings)
+    return Diagnosis(
+        findings, checked.skipped, notes, checked.nothing_captured, provisional=checked.provisional
+    )

@@ -63,6 +63,8 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     # If the job has ended and the run has no rows, the reason.
     nothing_captured: str | None = None
+    # True if a pass over the whole of a long run is due, and was left for later.
+    provisional: bool = False
 
     @property
     def failed(self) -> tuple[Skipped, ...]:

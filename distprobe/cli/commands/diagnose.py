@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RULE.KEY=VALUE",
         help=f"change a threshold; may be repeated. The defaults are {defaults}",
     )
+    parser.add_argument(
+        "--whole", action="store_true", help="check every step of a long run, not only new ones"
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
@@ -86,7 +89,7 @@ def _print(diagnosis: Diagnosis, path: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     thresholds = _thresholds(args.set)
-    diagnosis = diagnose(read_run(args.run), thresholds)
+    diagnosis = diagnose(read_run(args.run), thresholds, whole=args.whole or None)
     if args.json:
         print_json(diagnosis.as_json())
     else:
