@@ -77,6 +77,9 @@ class AttachConfig:
     tensors_budget: Annotated[int, _size] | None = _key(
         None, "bytes a rank for probe.NAME.tensors=true; null: 1GB"
     )
+    device_budget: Annotated[int, _size] | None = _key(
+        None, "bytes of a GPU's memory for copies of tensors; null: 256MB"
+    )
     flight: Count = _key(0, "keep this many steps in memory, and write only around a breakage")
     flight_after: Count = _key(2, "steps written after it")
     flight_spike: Annotated[float, _factor] = _key(
@@ -112,6 +115,7 @@ class AttachKeys(TypedDict, total=False):
     msprobe_config: str | os.PathLike[str] | None
     on_error: Literal["warn", "raise"]
     tensors_budget: str | int | None
+    device_budget: str | int | None
     flight: int
     flight_after: int
     flight_spike: float

@@ -12,6 +12,7 @@ from typing import Any
 from distprobe.format.attempts import RankRecord
 from distprobe.format.errors import ConfigError, DistprobeError, DistprobeWarning, NonFiniteError
 from distprobe.probe import torch_private
+from distprobe.probe.graph_capture import CAPTURE
 
 MAX_WARNINGS = 100
 # How many different errors are reported for one activity, such as "write a shard".
@@ -98,9 +99,15 @@ class ErrorReporter:
             raise error
 
     def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `function` as a hook whose errors are reported, and that torch.compile skips."""
+        """Wrap `function` as a hook whose errors are reported, and that torch.compile skips.
+
+        It does nothing while the job captures a CUDA graph.
+        """
 
         def hook(*args: Any) -> Any:
+            if CAPTURE.graphs:
+                CAPTURE.missed.add(doing)
+                return None
             try:
                 return function(*args)
             except Exception as error:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from distprobe.format.errors import ConfigError
 from distprobe.probe import torch_private
+from distprobe.probe.graph_capture import CAPTURE
 from distprobe.probe.hooks.nested import tensors_in
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.wrappers import unwrap
@@ -17,6 +18,11 @@ from distprobe.probe.session import Session
 from distprobe.probe.step.clock import Phase
 from distprobe.probe.step.losses import Source
 from distprobe.probe.step.update import Storage
+
+_READ_IN_FORWARD = {"input", "activation", "activation_grad", "reference"}
+_READ_IN_BACKWARD = {"local_grad", "unclipped_grad"}
+# The hooks that a graph of nothing but an optimizer's step passes over.
+_NO_MODULE_RAN = {"follow the optimizer", "follow torch"}
 
 
 class Finder(Protocol):
@@ -48,6 +54,9 @@ class TrainerLink:
 
     def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def hook(*args: Any) -> Any:
+            if CAPTURE.graphs:
+                CAPTURE.missed.add(doing)
+                return None
             try:
                 return function(*args)
             except Exception as error:
@@ -168,6 +177,37 @@ class TrainerLink:
     def applies(self, stepping: Container[int], factor: float) -> None:
         if self.session is not None:
             self.session.applying(stepping, factor)
+
+    def graph_captured(self, has_backward: bool, whole_step: bool) -> None:
+        if (session := self.session) is None:
+            return
+        kinds = set(_READ_IN_FORWARD) if CAPTURE.missed - _NO_MODULE_RAN else set()
+        kinds |= _READ_IN_BACKWARD if has_backward else set()
+        lost = [chosen.probe for kind, chosen in session.catalog.planned.items() if kind in kinds]
+        lost += sorted(doing for doing in CAPTURE.missed if doing.startswith("log "))
+        if lost:
+            session.errors.warn(
+                f"graph {lost}",
+                "no hook runs when a CUDA graph is replayed, so these read nothing inside the "
+                f"job's graph: {', '.join(lost)}; weights and .grad are still read",
+            )
+        if whole_step and session.settings.keys.stop_on_nan:
+            session.errors.warn(
+                "graph stop",
+                "the optimizer steps inside a CUDA graph, so stop_on_nan ends the job only after "
+                "the update that applied a non-finite gradient",
+            )
+
+    def graph_replays(self, optimizers: list[Any]) -> None:
+        if self.session is not None and self.saves is not None:
+            self.session.before_replay(optimizers)
+            for optimizer in optimizers:
+                self.saves.before_update(optimizer)
+
+    def graph_updated(self, optimizer: Any, gradients: Container[int]) -> None:
+        if self.session is not None:
+            self.session.before_update(optimizer, still_scaled=False, replayed=gradients)
+            self.session.after_update(optimizer)
 
     def saved(self, model: nn.Module, path: Any) -> None:
         if self.saves is not None and (found := self._find(model)):

@@ -1,6 +1,7 @@
 """Builds one rank's parts, and leads them through each step."""
 
 from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,14 +13,15 @@ from distprobe.probe.collectors.fast_path import FastPath
 from distprobe.probe.collectors.gradients import Gradients
 from distprobe.probe.collectors.inputs import record_inputs
 from distprobe.probe.collectors.scopes import Scopes
-from distprobe.probe.collectors.state import OptimizerState, Updates, Values
+from distprobe.probe.collectors.state import OptimizerState, Values
 from distprobe.probe.collectors.stop_on_nan import StopOnNan
+from distprobe.probe.collectors.updates import Updates
 from distprobe.probe.hooks.modules import Found
 from distprobe.probe.model.inspection import Model, least_precise
 from distprobe.probe.model.optimizers import restored_steps
 from distprobe.probe.model.surroundings import ModuleRegistry
 from distprobe.probe.output.rank import RankOutput
-from distprobe.probe.output.recorder import without_collection
+from distprobe.probe.output.recorder import quietly, without_collection
 from distprobe.probe.progress.tracker import Progress
 from distprobe.probe.rerun.reference import Reference
 from distprobe.probe.settings import Settings
@@ -31,6 +33,7 @@ from distprobe.probe.step.losses import Losses
 from distprobe.probe.step.sink import RowSink
 from distprobe.probe.step.steering import Steering
 from distprobe.probe.step.update import Update
+from distprobe.stats.transfer import number_to_host
 
 # In the order in which they act at each moment of a step.
 COLLECTORS: tuple[type[Collector], ...] = (
@@ -217,9 +220,11 @@ class Session:
         if not (self.catalog.models and self.begin()):
             return
         if clock.captured:
-            if isinstance(scale, Tensor):
-                scale = float(scale) if scale.is_cpu else scale.clone()
-            clock.step.loss_scale = scale
+            if isinstance(scale, Tensor) and not scale.is_cpu:
+                with quietly():
+                    scale, clock.step.loss_scale = scale.clone(), number_to_host(scale)
+            else:
+                scale = clock.step.loss_scale = float(scale)
         clock.loss_scale = scale
 
     def backward(self, loss: Tensor, inputs: Any, unscaled: Tensor | None) -> None:
@@ -253,7 +258,20 @@ class Session:
         self.losses.other_optimizer(optimizer)
         return False
 
-    def before_update(self, optimizer: Any, still_scaled: bool) -> None:
+    def before_replay(self, optimizers: list[Any]) -> None:
+        """A CUDA graph is about to run a backward pass, the steps of `optimizers`, or both."""
+        if any(map(self.clock.has_stepped, optimizers)):
+            self._end()
+        if self.catalog.models and self.begin() and "update" in self.clock.kinds:
+            for optimizer in optimizers:
+                self._before_replay(self.catalog.update(optimizer, None))
+
+    def _before_replay(self, update: Update) -> None:
+        self._tell(lambda collector: collector.before_replay(update))
+
+    def before_update(
+        self, optimizer: Any, still_scaled: bool, replayed: Container[int] | None = None
+    ) -> None:
         clock, catalog = self.clock, self.catalog
         if clock.has_stepped(optimizer):
             self._end()
@@ -268,6 +286,8 @@ class Session:
             self._updates = [catalog.update(optimizer, clock.loss_scale if still_scaled else None)]
             if not clock.awaits(catalog.active_optimizers()):
                 self._updates.append(catalog.update(None, clock.loss_scale))
+        if replayed is not None:
+            self._updates = [replace(update, replayed=replayed) for update in self._updates]
         for update in self._updates:
             self._before(update)
 

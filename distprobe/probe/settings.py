@@ -16,6 +16,7 @@ from distprobe.probe.model.topology import Declared, parse_declared
 from distprobe.stats import StatsOptions
 
 _DEFAULT_BUDGET = 10**9
+_DEFAULT_DEVICE_BUDGET = 256 * 10**6
 # msprobe's files are of no use with some left out.
 _MSPROBE_BUDGET = 10**15
 
@@ -62,6 +63,11 @@ class Settings:
         if self.keys.tensors_budget is not None:
             return self.keys.tensors_budget
         return _MSPROBE_BUDGET if self.msprobe else _DEFAULT_BUDGET
+
+    @property
+    def device_budget(self) -> int:
+        given = self.keys.device_budget
+        return _DEFAULT_DEVICE_BUDGET if given is None else given
 
     @property
     def flight(self) -> FlightOptions:

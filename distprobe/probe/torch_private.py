@@ -57,6 +57,15 @@ def unobserved() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
+def negated(tensors: list[Tensor]) -> list[Tensor]:
+    """A copy of each tensor with its sign turned. On a GPU, many share one launch."""
+    return list(torch._foreach_neg(tensors)) if tensors else []
+
+
+def add_in_place(targets: list[Tensor], terms: list[Tensor]) -> None:
+    torch._foreach_add_(targets, terms)
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -147,6 +156,21 @@ class HiddenHook:
 def has_own_hooks(module: nn.Module) -> bool:
     tables = (getattr(part, name) for part in module.modules() for name in _HOOK_DICTS)
     return not all(map(_own_hook_ids.isdisjoint, tables))
+
+
+def graphed_callables_hook_check() -> tuple[Any, str, Callable[..., int]]:
+    """What to `patch` so that make_graphed_callables, which refuses any hook, sees none of ours.
+
+    A job may have imported that function by name already. So it is `len` that is replaced, and only
+    for the module that defines the function.
+    """
+
+    def others(original: Callable[[Any], int], sized: Any) -> int:
+        is_hooks = isinstance(sized, OrderedDict)
+        return original(sized.keys() - _own_hook_ids if is_hooks else sized)
+
+    vars(torch.cuda.graphs).setdefault("len", len)
+    return torch.cuda.graphs, "len", others
 
 
 class _Unseen(OrderedDict[int, Any]):

@@ -1,5 +1,6 @@
 """Sends each tensor to the kernel for its device, and collects the accumulators."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from distprobe.stats.gpu import run as gpu
 from distprobe.stats.options import StatsOptions
 from distprobe.stats.pieces import Piece
 from distprobe.stats.result import TensorStats
-from distprobe.stats.transfer import DeviceToHostCopy, PendingAccumulator
+from distprobe.stats.transfer import PendingAccumulator, accumulators_to_host
 
 # A tensor's accumulator, a row of them for each of its parts, or one that is still on a device.
 Entry = np.ndarray | PendingAccumulator
@@ -26,24 +27,27 @@ Entry = np.ndarray | PendingAccumulator
 class Readings:
     """The statistics of the tensors that a `Meter` was given, in the order they were added."""
 
-    def __init__(
-        self, entries: list[Entry], copies: list[DeviceToHostCopy], options: StatsOptions
-    ) -> None:
-        self._entries, self._copies, self._options = entries, copies, options
+    def __init__(self, entries: list[Entry], options: StatsOptions) -> None:
+        self._entries, self._options = entries, options
 
     @staticmethod
     def join(parts: Sequence["Readings"]) -> "Readings":
         """The readings of `parts`, concatenated. All must have the same options."""
-        entries = [entry for part in parts for entry in part._entries]
-        copies = [copy for part in parts for copy in part._copies]
-        return Readings(entries, copies, parts[0]._options)
+        return Readings([entry for part in parts for entry in part._entries], parts[0]._options)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def ready(self) -> bool:
-        """True if every copy from a GPU has finished, so that reading would not block."""
-        return all(copy.ready() for copy in self._copies)
+        """True if all have reached the host, so that reading would not wait. No CUDA call."""
+        return all(e.copy.ready() for e in self._entries if isinstance(e, PendingAccumulator))
+
+    def arrived(self) -> list[bool]:
+        """For each reading, whether it has reached the host."""
+        return [not isinstance(e, PendingAccumulator) or e.copy.ready() for e in self._entries]
+
+    def select(self, chosen: Iterable[bool]) -> "Readings":
+        return Readings(list(itertools.compress(self._entries, chosen)), self._options)
 
     def any_non_finite(self) -> bool:
         accumulators = [e.read() if isinstance(e, PendingAccumulator) else e for e in self._entries]
@@ -74,13 +78,12 @@ class Meter:
     def __init__(self, options: StatsOptions) -> None:
         self._options = options
         self._entries: list[Entry] = []
-        self._copies: dict[torch.device, DeviceToHostCopy] = {}
 
     def add(self, batch: Sequence[Piece]) -> None:
         """Reduce the tensors now, so that the caller may overwrite or free them afterwards.
 
-        On a GPU this queues kernels on the current stream and does not synchronise. If it raises,
-        nothing of the batch is added.
+        On a GPU this queues kernels and a copy of their results on the current stream, and does
+        not synchronise. If it raises, nothing of the batch is added.
         """
         entries: list[Any] = []
         tasks: list[cpu.Task] = []
@@ -107,23 +110,20 @@ class Meter:
                 "select steps or modules that run outside the graph"
             )
         for positions, accumulators in gpu.reduce([others.pop(at) for at in on_gpu], self._options):
-            for position, pending in zip(positions, self._queue_copy(accumulators), strict=True):
-                entries[on_gpu[position]] = pending
+            pending = accumulators_to_host(accumulators)
+            for position, entry in zip(positions, pending, strict=True):
+                entries[on_gpu[position]] = entry
         for at, piece in others.items():
-            (entries[at],) = self._queue_copy(torch_kernel.reduce(piece, self._options)[None])
+            (entries[at],) = accumulators_to_host(torch_kernel.reduce(piece, self._options)[None])
 
-    def _queue_copy(self, accumulators: Tensor) -> list[PendingAccumulator]:
-        if accumulators.device not in self._copies:
-            self._copies[accumulators.device] = DeviceToHostCopy(accumulators.device)
-        return self._copies[accumulators.device].put(accumulators)
+    def absorb(self, other: "Meter") -> None:
+        """Add what another meter with the same options has measured."""
+        self._entries += other._entries
 
     def take(self) -> Readings:
-        """Hand over all that was added since the last call, and start copying it to the host."""
-        entries, copies = self._entries, list(self._copies.values())
-        self._entries, self._copies = [], {}
-        for copy in copies:
-            copy.send()
-        return Readings(entries, copies, self._options)
+        """Hand over all that was added since the last call."""
+        entries, self._entries = self._entries, []
+        return Readings(entries, self._options)
 
 
 def _in_host_memory(tensor: Tensor) -> bool:

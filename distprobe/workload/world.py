@@ -1,6 +1,7 @@
 """The job's process group and device: NCCL on GPUs and gloo on CPUs, under torchrun or alone."""
 
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ def world_size() -> int:
 
 
 def choose_device(wanted: str, local_ranks: int | None = None) -> torch.device:
-    """This rank's device, for `device=auto`, `cpu` or `cuda`."""
+    """This rank's device, for `device=auto`, `cpu` or `cuda`. Each rank needs its own GPU."""
     gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
     if not gpus:
         if wanted == "cuda":
@@ -59,12 +60,15 @@ def choose_device(wanted: str, local_ranks: int | None = None) -> torch.device:
         return torch.device("cpu")
     local_rank = int(os.environ.get("LOCAL_RANK", "0"))
     ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-    if ranks > gpus:
-        raise ConfigError(
-            f"this node runs {ranks} ranks and has {count(gpus, 'GPU')}; "
-            f"use --nproc_per_node={gpus}, or device=cpu to run them all on the CPU"
-        )
-    return torch.device("cuda", local_rank)
+    if ranks <= gpus:
+        return torch.device("cuda", local_rank)
+    shortage = f"this node runs {ranks} ranks and has {count(gpus, 'GPU')}"
+    if wanted == "cuda":
+        raise ConfigError(f"{shortage}; use --nproc_per_node={gpus}, or device=cpu")
+    if local_rank == 0:
+        remedy = f"use --nproc_per_node={gpus} for the GPUs"
+        print(f"distprobe: {shortage}, so all run on the CPU; {remedy}", file=sys.stderr)
+    return torch.device("cpu")
 
 
 def _start_group(device: torch.device) -> None:

@@ -238,11 +238,13 @@ def test_a_hugging_face_model_trains_and_its_checkpoint_loads_there(tmp_path, to
     assert (0, "transformer.h.1") in summary(tmp_path / "run", "activation")
 
 
-def test_more_ranks_than_gpus_says_what_to_do(monkeypatch):
+def test_more_ranks_than_gpus_run_on_the_cpu_unless_gpus_are_asked_for(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     with pytest.raises(
         ConfigError, match=r"8 ranks and has 2 GPUs.*--nproc_per_node=2.*device=cpu"
     ):
-        choose_device("auto")
+        choose_device("cuda")
+    assert choose_device("auto").type == "cpu"
+    assert "all run on the CPU; use --nproc_per_node=2" in capsys.readouterr().err
     assert choose_device("cpu").type == "cpu"

@@ -213,12 +213,28 @@ class Gradients(Collector):
         key = id(update.optimizer) if id(update.optimizer) in self._unclipped else id(None)
         if held := self._unclipped.pop(key, None):
             context.rows.release("unclipped_grad", held)
+        if update.replayed is not None:
+            context.rows.record("grad", self._left_by_graph(update, update.replayed))
+            return
         items = self._items(update, "grad", update.scale)
         if not update.storage.in_parts:
             context.rows.record("grad", items)
         elif items:
             # If the trainer skips this step, it clears the gradients before anyone is told.
             self._unapplied = context.rows.hold("grad", items)
+
+    def _left_by_graph(self, update: Update, addresses: Container[int]) -> list[Item]:
+        found = [(w, update.storage.gradient(w)) for w in self._ordered(update, "grad")]
+        dense = [(w, placed) for w, placed in found if placed and not placed[0].is_sparse]
+        items = [update.item(w, placed) for w, placed in dense if placed[0].data_ptr() in addresses]
+        if found and update.optimizer is not None and len(items) < max(len(dense), 1):
+            self.context.errors.warn(
+                "graph gradients",
+                "some gradients have no grad rows, since .grad no longer holds them once the CUDA "
+                "graph has run; call zero_grad only before backward, and keep a GradScaler's step "
+                "outside the graph",
+            )
+        return items
 
     def applying(self, update: Update, stepping: Container[int], factor: float) -> None:
         self._unapplied = None
@@ -229,6 +245,9 @@ class Gradients(Collector):
             return
         # One at a time, so that there is never a copy of them all.
         for weight, (gradient, layout) in gradients:
+            left_out = "large gradients are not read when the trainer clips them"
+            if not self.context.rows.device_budget.allows(gradient, gradient.nbytes, left_out):
+                continue
             with quietly():
                 product: Placed = gradient * factor, layout
             self.context.rows.record("grad", [update.item(weight, product)])

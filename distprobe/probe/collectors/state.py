@@ -1,9 +1,6 @@
-"""The probes of a model's state: params, buffers, updates, optimizer, and what is saved."""
+"""The probes of a model's state: params, buffers, optimizer, and what is saved."""
 
 from collections.abc import Iterable
-
-import torch
-from torch import Tensor
 
 from distprobe.probe.model import quantized
 from distprobe.probe.model.inspection import Model
@@ -11,8 +8,11 @@ from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import quietly
 from distprobe.probe.output.rows import Item
-from distprobe.probe.step.collector import Collector, Context
+from distprobe.probe.step.collector import Collector
 from distprobe.probe.step.update import Update
+
+# Four-bit codes take eight times their size as float32.
+_DECODED = 8
 
 
 def _values(weights: Iterable[Weight], slot: str = "") -> list[Item]:
@@ -50,6 +50,10 @@ class Values(Collector):
             if not quantized.is_quantized(weight, stored[0]):
                 items.append(Item(weight.name, *stored, "", weight.module_type))
                 continue
+            if not self.context.rows.device_budget.allows(
+                stored[0], _DECODED * stored[0].nbytes, "large quantised weights are not read"
+            ):
+                continue
             with quietly():
                 values, slot = quantized.decode(weight, stored)
             # Recorded at once, so that there is never a decoded copy of the whole model.
@@ -57,45 +61,6 @@ class Values(Collector):
             self.context.rows.record(kind, items)
             items = []
         self.context.rows.record(kind, items)
-
-
-class Updates(Collector):
-    """`updates`, which needs a copy of the selected weights for the length of the update."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._before: dict[Update, list[tuple[Weight, Tensor]]] = {}
-
-    def before_update(self, update: Update) -> None:
-        copies = []
-        with quietly():
-            for weight in update.among(self.context.weights("update")):
-                if weight.trainable() and (value := weight.value()) is not None:
-                    copies.append((weight, value[0].clone()))
-        self._before[update] = copies
-
-    def after_update(self, update: Update) -> None:
-        # A trainer with master weights copies them into the model after its optimizer's step.
-        if update.optimizer is not None:
-            self._record(update)
-
-    def end(self) -> None:
-        for update in list(self._before):
-            self._record(update)
-
-    def _record(self, update: Update) -> None:
-        copies = self._before.pop(update, [])[::-1]
-        while copies:
-            weight, before = copies.pop()
-            if (value := weight.value()) is not None:
-                after, layout = value
-                with quietly():
-                    # The difference of two bf16 numbers need not be one.
-                    change = before.float() if before.element_size() < 4 else before
-                    torch.sub(after, change, out=change)
-                self.context.rows.record(
-                    "update", [update.item(weight, (change, layout), like=after)]
-                )
 
 
 class OptimizerState(Collector):

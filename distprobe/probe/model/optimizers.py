@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distprobe.probe import torch_private
 from distprobe.probe.model.layouts import local_values
+from distprobe.stats.transfer import HostCopy, number_to_host
 
 
 def innermost(optimizer: Any) -> Any:
@@ -74,12 +75,12 @@ def state_of(optimizer: Any) -> Any:
     return merged
 
 
-def setting(group: dict[str, Any] | None, key: str) -> float | None:
-    """A group's `lr` or `eps`, unless reading it would wait for a device."""
+def setting(group: dict[str, Any] | None, key: str) -> float | HostCopy | None:
+    """A group's `lr` or `eps`. One that lies on a GPU is sent to the host without waiting."""
     value = None if group is None else group.get(key)
     if isinstance(value, int | float) or (isinstance(value, Tensor) and value.is_cpu):
         return float(value)
-    return None
+    return number_to_host(value) if isinstance(value, Tensor) and value.is_cuda else None
 
 
 def restored_steps(optimizer: Any) -> int | None:

@@ -6,6 +6,7 @@ import threading
 import uuid
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -18,46 +19,101 @@ from distprobe.format.folder import RunFolder
 from distprobe.format.tensors import METADATA_KEY, SavedTensor, step_folder
 from distprobe.format.version import FORMAT_VERSION
 from distprobe.probe.errors import ErrorReporter
+from distprobe.probe.output.device_budget import DeviceBudget
+from distprobe.stats.transfer import HostCopy, bytes_to_host
 
 # What may wait in memory for the writer, however large the budget on disk.
 MAX_WAITING_BYTES = 4 << 30
+# A GPU's tensor is converted and sent this many elements at a time, which bounds the temporaries.
+CHUNK = 2**19 - 8
 
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """A tensor that is being copied to the host. It is there once its row's statistics are."""
+    """A tensor that is being copied to the host."""
 
     # `tensors`, `directions` or `md5`: the option that asked for it.
     purpose: str
     tensor: Tensor
+    chunks: tuple[HostCopy, ...] = ()
+
+    def ready(self) -> bool:
+        """Whether `tensor` holds the values."""
+        return all(chunk.ready() for chunk in self.chunks)
 
 
-def _packed(bits: Tensor) -> Tensor:
-    bits = bits.flatten()
-    if bits.is_cpu:
-        return torch.from_numpy(np.packbits(bits.numpy()))
-    octets = torch.nn.functional.pad(bits.to(torch.uint8), (0, -bits.numel() % 8)).view(-1, 8)
-    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=bits.device)
-    return (octets << shifts).sum(1, dtype=torch.uint8)
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor in row-major order."""
+    if tensor.numel() <= CHUNK:
+        yield tensor
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(CHUNK)
+    elif rows := CHUNK // tensor[0].numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from _chunks(row)
 
 
-def _values(tensor: Tensor, scale: float | Tensor | None) -> Tensor:
+def _packed(chunks: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """Whether each value is positive, eight to a byte, as `np.packbits` gives it."""
+    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=device)
+    bits = shifts[:0]
+    for chunk in chunks:
+        bits = torch.cat([bits, (chunk > 0).flatten().to(torch.uint8)])
+        whole = len(bits) // 8 * 8
+        yield (bits[:whole].view(-1, 8) << shifts).sum(1, dtype=torch.uint8)
+        bits = bits[whole:]
+    if len(bits):
+        yield (bits << shifts[: len(bits)]).sum(0, keepdim=True, dtype=torch.uint8)
+
+
+def _real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _values(tensor: Tensor, scale: float | Tensor | None) -> Tensor:
     if scale is not None:
         return (tensor.float() if tensor.element_size() < 4 else tensor) * (1 / scale)
     # Every 8-bit float is a bfloat16 too, which readers can open.
     return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() < 2 else tensor
 
 
+def _copy_at_once(purpose: str, tensor: Tensor, scale: float | Tensor | None) -> Copy:
+    values = _values(tensor, scale)
+    if purpose == "directions":
+        return Copy(purpose, torch.from_numpy(np.packbits((values > 0).flatten().cpu().numpy())))
+    dtype = torch.float32 if purpose == "md5" else values.dtype
+    return Copy(purpose, values.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format))
+
+
+def _copy_in_chunks(purpose: str, tensor: Tensor, scale: float | Tensor | None) -> Copy:
+    chunks: Iterable[Tensor] = (_values(chunk, scale) for chunk in _chunks(tensor))
+    shape, dtype = tuple(tensor.shape), _values(tensor.new_empty(0), scale).dtype
+    if purpose == "directions":
+        chunks = _packed(chunks, tensor.device)
+        shape, dtype = ((tensor.numel() + 7) // 8,), torch.uint8
+    elif purpose == "md5":
+        chunks, dtype = (chunk.float() for chunk in chunks), torch.float32
+    host = torch.empty(shape, dtype=dtype, device="cpu")
+    # Not a view of `host` itself, which would keep it counted as waiting for the writer.
+    room, sent = host.detach().view(-1).view(torch.uint8).numpy(), []
+    for chunk in chunks:
+        if size := chunk.nbytes:
+            sent.append(bytes_to_host(chunk, room[:size]))
+            room = room[size:]
+    return Copy(purpose, host, tuple(sent))
+
+
 class Budget:
     """Hands out copies while those written, and those still in memory, fit in `limit` bytes."""
 
-    def __init__(self, limit: int, errors: ErrorReporter) -> None:
+    def __init__(self, limit: int, device: DeviceBudget, errors: ErrorReporter) -> None:
         self.written = 0
+        self.device = device
         self._limit = limit
         self._errors = errors
         self._waiting = 0
@@ -80,19 +136,15 @@ class Budget:
                 "spent; raise it, or select fewer steps and names",
             )
             return None
-        values = _values(tensor, scale)
-        if purpose == "directions":
-            values = _packed(values > 0)
-        host = values.to(
-            "cpu",
-            torch.float32 if purpose == "md5" else values.dtype,
-            non_blocking=True,
-            copy=True,
-            memory_format=torch.contiguous_format,
-        )
+        if tensor.layout != torch.strided or tensor.is_conj():
+            dense = tensor.numel() * tensor.element_size()
+            if not self.device.allows(tensor, dense, "a sparse or conjugate tensor is not saved"):
+                return None
+        make = _copy_in_chunks if tensor.is_cuda and tensor.numel() else _copy_at_once
+        copy = make(purpose, _real(tensor), scale)
         self._reserve(size)
-        weakref.finalize(host, self._reserve, -size)
-        return Copy(purpose, host)
+        weakref.finalize(copy.tensor, self._reserve, -size)
+        return copy
 
 
 def md5_of(copies: tuple[Copy, ...]) -> str | None:

@@ -6,6 +6,7 @@ from distprobe.format.attempts import RankRecord
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.launch import current_launch
 from distprobe.probe.output.copies import Budget
+from distprobe.probe.output.device_budget import DeviceBudget
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.settings import Settings
@@ -41,7 +42,8 @@ class HeldOutput(RankOutput):
         self.launch = current_launch()
         self.record = RankRecord(0, self.launch.rank)
         self.errors = _HeldWarnings(self.record, settings.raise_errors)
-        budget = Budget(settings.tensors_budget, self.errors)
+        device = DeviceBudget(settings.device_budget, self.errors)
+        budget = Budget(settings.tensors_budget, device, self.errors)
         self.recorder = Recorder(settings.stats, self.record, self.errors, budget)
         self.writer = _NoWriter()
 

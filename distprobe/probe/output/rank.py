@@ -13,6 +13,7 @@ from distprobe.format.version import library_versions
 from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.launch import current_launch, slurm_facts
 from distprobe.probe.output.copies import Budget
+from distprobe.probe.output.device_budget import DeviceBudget
 from distprobe.probe.output.ray_workers import save_between_tasks
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.output.rendezvous import join_attempt, withdraw_run
@@ -47,7 +48,8 @@ class RankOutput:
             number = join_attempt(folder, attempt, self.launch)
             self.record = RankRecord(number, self.launch.rank, socket.gethostname(), os.getpid())
             self.errors = ErrorReporter(self.record, settings.raise_errors)
-            budget = Budget(settings.tensors_budget, self.errors)
+            device = DeviceBudget(settings.device_budget, self.errors)
+            budget = Budget(settings.tensors_budget, device, self.errors)
             self.recorder = Recorder(settings.stats, self.record, self.errors, budget)
             self.writer = Writer(folder, self.record, self.recorder, self.errors, settings.flight)
         except OSError as error:

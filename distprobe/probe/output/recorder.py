@@ -53,7 +53,10 @@ def without_collection() -> Iterator[None]:
 
 
 class Recorder:
-    """Collects rows until the writer takes them. Hooks call it from any thread."""
+    """Collects rows until the writer takes them. Hooks call it from any thread.
+
+    Tensors are measured outside the lock: on a stuck device, a kernel's launch may never return.
+    """
 
     def __init__(
         self, options: StatsOptions, record: RankRecord, errors: ErrorReporter, budget: Budget
@@ -79,13 +82,8 @@ class Recorder:
 
     def record(self, step: Step, kind: str, items: Sequence[Item], keep: Keep = ()) -> None:
         """Give each item a row, and take the copies of it that `keep` names."""
-        if self.forked or not items:
-            return
-        with self._lock:
-            if self._has_room(len(items)):
-                self._enter(step, kind, self._measure(self._meter, kind, items, keep))
-                if len(self._rows) >= MAX_UNSEALED_ROWS:
-                    self.seal()
+        if not self.forked and items and self._has_room(len(items)):
+            self._enter(step, kind, self.hold(kind, items, keep))
 
     def _has_room(self, count: int) -> bool:
         if self._n_rows >= MAX_OPEN_ROWS:
@@ -93,11 +91,11 @@ class Recorder:
         return self._n_rows < MAX_OPEN_ROWS
 
     def keep(self, step: Step, kind: str, items: Sequence[Item]) -> None:
-        """Save whole tensors that get no row. This waits for the device."""
+        """Save whole tensors that get no row."""
         if self.forked:
             return
-        on_host = [i._replace(tensor=i.tensor.cpu()) for i in items if i.tensor is not None]
-        cells = [cell for i in on_host for cell in i.cells(self._copies(i, ("tensors",)))]
+        with quietly():
+            cells = [cell for i in items for cell in i.cells(self._copies(i, ("tensors",)))]
         # A step of their own, so that they take no row's place in `seq`.
         if self._unlisted_step.number != step.number:
             self._unlisted_step = Step(step.number)
@@ -109,40 +107,43 @@ class Recorder:
         return Held(self._measure(meter, kind, items, keep), meter)
 
     def release(self, step: Step, kind: str, held: Held) -> None:
-        with self._lock:
-            if not self.forked and self._has_room(len(held.cells) // len(CELLS)):
-                self.seal()
-                self._meter = held.meter
-                self._enter(step, kind, held.cells)
-                self.seal()
+        if not self.forked and self._has_room(len(held.cells) // len(CELLS)):
+            self._enter(step, kind, held)
 
     def seal(self) -> None:
-        """Start the copy of what has been measured to the host."""
+        """Offer what has been measured to the writer."""
         with self._lock:
             if self._rows or self._unlisted:
                 self._batches.append(Batch(self._rows, self._meter.take(), self._unlisted))
                 self._rows, self._unlisted = Rows(), Rows()
 
     def take(self, seal: bool, patience: float, least: int = 0) -> list[Batch]:
-        """Hand over the batches whose statistics reach the host within `patience` seconds.
+        """Hand over the batches that reach the host within `patience` seconds.
 
-        So a hung device holds back only the batches from the hang on. With `seal`, the rows of the
-        running step are included. Fewer than `least` rows are kept back, unless one is urgent.
+        With `seal`, every row that is on the host by then is included: those of the running step,
+        and those that a stuck or failed device computed before it stopped. Fewer than `least` rows
+        are kept back, unless one is urgent. Only one thread may call this.
         """
         if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
             self.seal()
-        deadline, count = time.monotonic() + patience, 0
-        for batch in list(self._batches):
-            while not (ready := batch.readings.ready()) and time.monotonic() < deadline:
+        deadline, offered = time.monotonic() + patience, list(self._batches)
+        batches = []
+        for batch in offered:
+            while not (ready := batch.ready()) and time.monotonic() < deadline:
                 time.sleep(0.005)
             if not ready:
                 break
-            count += 1
+            batches.append(batch)
+        left = offered[len(batches) :]
+        if seal:
+            halves = [batch.split() for batch in left]
+            batches += [arrived for arrived, _ in halves if arrived]
+            left = [awaited for _, awaited in halves if awaited]
         if self._n_rows < min(least, MAX_OPEN_ROWS // 2):
-            if not any(batch.urgent for batch in self._batches[:count]):
+            if not any(batch.urgent for batch in batches):
                 return []
         with self._lock:
-            batches, self._batches = self._batches[:count], self._batches[count:]
+            self._batches[: len(offered)] = left
             self._n_rows -= sum(len(batch.rows) for batch in batches)
             return batches
 
@@ -162,12 +163,16 @@ class Recorder:
             self._record.rows_dropped += count
         self._errors.warn("dropped", f"rows are being dropped: {reason}")
 
-    def _enter(self, step: Step, kind: str, cells: list[Any]) -> None:
-        if cells:
-            before = len(self._rows)
-            self._rows.add(step, kind, time.time(), cells)
-            self._n_rows += len(self._rows) - before
+    def _enter(self, step: Step, kind: str, held: Held) -> None:
+        if not held.cells:
+            return
+        with self._lock:
+            self._meter.absorb(held.meter)
+            self._rows.add(step, kind, time.time(), held.cells)
+            self._n_rows += len(held.cells) // len(CELLS)
             self.kinds.add(kind)
+            if len(self._rows) >= MAX_UNSEALED_ROWS:
+                self.seal()
 
     def _copies(self, item: Item, keep: Keep) -> tuple[Copy, ...]:
         if item.tensor is None:

@@ -5,7 +5,7 @@ through the job's whole heap every few steps.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from operator import attrgetter
@@ -24,6 +24,7 @@ from distprobe.probe.model.inspection import least_precise
 from distprobe.probe.model.layouts import Layout
 from distprobe.probe.output.copies import Copy, md5_of
 from distprobe.stats import Readings
+from distprobe.stats.transfer import HostCopy
 
 _PLACE = ("layout", "shard", "n_shards", "n_replicas", "first_rank", "reduce_scale")
 # What `cells` keeps of an item, and what `stamp` adds when it becomes a row.
@@ -32,6 +33,7 @@ CELLS = (
     *("measured", "scale", "lr", "eps", "extra", "copies"),
 )
 STAMPS = ("step", "kind", "time", "call", "seq")
+_SCALE = CELLS.index("scale")
 
 
 @dataclass(eq=False)
@@ -40,7 +42,7 @@ class Step:
 
     number: int
     compute_dtype: torch.dtype | None = None
-    loss_scale: float | Tensor | None = None
+    loss_scale: float | HostCopy | None = None
     next_seq: int = 0
     # The last `call` of each kind, name and slot.
     calls: dict[tuple[str, str, str], int] = field(default_factory=dict)
@@ -56,8 +58,8 @@ class Item(NamedTuple):
     module_type: str | None = None
     # The loss scale to divide out.
     scale: float | Tensor | None = None
-    lr: float | None = None
-    eps: float | None = None
+    lr: float | HostCopy | None = None
+    eps: float | HostCopy | None = None
     # For a missing tensor, or one that was widened to be computed, what it stands for.
     like: Tensor | None = None
     # Values of further columns.
@@ -86,6 +88,12 @@ class Rows:
             stamps += (step, kind, time, call, seq)
             seq += 1
         step.next_seq = seq
+        if isinstance(step.loss_scale, HostCopy):
+            # The writer must not touch a device's tensor, and the step has this one's value.
+            scales = cells[_SCALE :: len(CELLS)]
+            cells[_SCALE :: len(CELLS)] = [
+                step.loss_scale if isinstance(scale, Tensor) else scale for scale in scales
+            ]
         self.cells += cells
 
     @staticmethod
@@ -96,9 +104,19 @@ class Rows:
             joined.stamps += rows.stamps
         return joined
 
-    @property
-    def has_copies(self) -> bool:
-        return any(self.cells[CELLS.index("copies") :: len(CELLS)])
+    def column(self, name: str) -> list[Any]:
+        return self.cells[CELLS.index(name) :: len(CELLS)]
+
+    def copies_arrived(self) -> list[bool]:
+        """For each row, whether its whole tensors have reached the host."""
+        return [not own or all(copy.ready() for copy in own) for own in self.column("copies")]
+
+    def select(self, chosen: Iterable[bool]) -> "Rows":
+        rows = Rows()
+        for n in itertools.compress(itertools.count(), chosen):
+            rows.cells += self.cells[n * len(CELLS) : (n + 1) * len(CELLS)]
+            rows.stamps += self.stamps[n * len(STAMPS) : (n + 1) * len(STAMPS)]
+        return rows
 
     def columns(self) -> dict[str, list[Any]]:
         cells = {name: self.cells[n :: len(CELLS)] for n, name in enumerate(CELLS)}
@@ -114,10 +132,43 @@ class Batch:
     # These only carry copies, and go into no shard.
     unlisted: Rows
 
+    def ready(self) -> bool:
+        """Whether all of it has reached the host."""
+        scales = (step.loss_scale for step in set(self.rows.stamps[:: len(STAMPS)]))
+        copies = filter(None, self.rows.column("copies") + self.unlisted.column("copies"))
+        return (
+            self.readings.ready()
+            and all(scale.ready() for scale in scales if isinstance(scale, HostCopy))
+            and all(copy.ready() for own in copies for copy in own)
+        )
+
+    def split(self) -> tuple["Batch", "Batch"]:
+        """The rows that have reached the host, and the others."""
+        readings, measured = iter(self.readings.arrived()), self.rows.column("measured")
+        here = [
+            (not has_reading or next(readings)) and copied
+            for has_reading, copied in zip(measured, self.rows.copies_arrived(), strict=True)
+        ]
+        unlisted = self.unlisted.copies_arrived()
+
+        def part(arrived: bool) -> Batch:
+            chosen = [each is arrived for each in here]
+            return Batch(
+                self.rows.select(chosen),
+                self.readings.select(itertools.compress(chosen, measured)),
+                self.unlisted.select(each is arrived for each in unlisted),
+            )
+
+        return part(True), part(False)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.unlisted)
+
     @cached_property
     def urgent(self) -> bool:
-        """True if it holds tensor copies or a non-finite value. Its readings must be ready."""
-        return bool(self.unlisted) or self.rows.has_copies or self.readings.any_non_finite()
+        """True if it holds tensor copies or a non-finite value. It must be ready."""
+        has_copies = bool(self.unlisted) or any(self.rows.column("copies"))
+        return has_copies or self.readings.any_non_finite()
 
 
 @dataclass(frozen=True)
@@ -171,6 +222,15 @@ def _descriptions(rows: dict[str, list[Any]], record: RankRecord) -> dict[str, p
     return dict(zip(columns, table.take(np.searchsorted(distinct, like)).columns, strict=True))
 
 
+def _numbers(cells: list[Any]) -> list[float | None]:
+    """Scales or rates. One that a stuck or failed device has not delivered is null."""
+    values = {
+        cell: cell.number() if isinstance(cell, HostCopy) else float(cell)
+        for cell in set(cells) - {None}
+    }
+    return list(map(values.get, cells))
+
+
 def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -> pa.Table:
     statistics, count = readings.columns(), len(rows["name"])
     if not all(rows["measured"]):
@@ -179,15 +239,13 @@ def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -
         statistics = {name: column.take(positions) for name, column in statistics.items()}
     steps = rows["step"]
     scales = [s.loss_scale if x is None else x for x, s in zip(rows["scale"], steps, strict=True)]
-    # A scale on a device is fetched once.
-    distinct = {id(scale): scale for scale in scales if scale is not None}
-    values = {key: float(scale) for key, scale in distinct.items()}
     columns = {
         **_descriptions(rows, record),
-        **{name: rows[name] for name in ("call", "seq", "lr", "eps")},
+        **{name: rows[name] for name in ("call", "seq")},
+        **{name: _numbers(rows[name]) for name in ("lr", "eps")},
         "step": [step.number for step in steps],
         "time": (np.array(rows["time"]) * 1e6).astype(np.int64),
-        "loss_scale": list(map(values.get, map(id, scales))),
+        "loss_scale": _numbers(scales),
         **statistics,
     }
     if any(rows["copies"]):
@@ -219,10 +277,10 @@ def _tensors(rows: dict[str, list[Any]], record: RankRecord) -> list[tuple[Saved
 
 
 def finish(batches: Sequence[Batch], record: RankRecord) -> Finished:
-    """Batches as shard rows. This waits for the device, so it belongs on the writer's thread."""
+    """Batches that have reached the host, as shard rows."""
     rows = Rows.join([batch.rows for batch in batches]).columns()
     unlisted = Rows.join([batch.unlisted for batch in batches]).columns()
     readings = Readings.join([batch.readings for batch in batches])
     table = _table(rows, readings, record) if rows["name"] else SHARDS.empty_table()
-    last = max(step.number for step in (*rows["step"][-1:], *unlisted["step"]))
+    last = max(step.number for step in {*rows["step"], *unlisted["step"]})
     return Finished(last, table, _tensors(rows, record) + _tensors(unlisted, record))

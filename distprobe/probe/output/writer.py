@@ -89,7 +89,7 @@ class Writer:
         self._thread.start()
 
     def step_ended(self) -> None:
-        """Start copying the step's rows to the host, and wake the thread if they cannot wait."""
+        """Take note of the step's rows, and wake the thread if they cannot wait."""
         self._recorder.seal()
         self._ending = None
         if self._flight or self._recorder.n_rows >= _BUSY_ROWS:
@@ -131,7 +131,7 @@ class Writer:
 
     def _drop_unwritten(self) -> None:
         if lost := self._recorder.n_rows + sum(map(len, self._tables)):
-            self._recorder.drop(lost, "the job ended before they could be written")
+            self._recorder.drop(lost, "the job ended before they could be computed and written")
 
     def _run(self) -> None:
         while not self._stopping:

@@ -23,7 +23,8 @@ from distprobe.probe.hooks.modules import arguments
 from distprobe.probe.hooks.nested import tensors_in
 from distprobe.probe.hooks.tensors import argument_names
 from distprobe.probe.model.layouts import is_dtensor
-from distprobe.probe.rerun.copies import SHARDED, Copier, Source, is_ordinary
+from distprobe.probe.output.device_budget import DeviceBudget
+from distprobe.probe.rerun.copies import SHARDED, Copier, Source, is_ordinary, require_room
 from distprobe.probe.rerun.float64 import OTHER_PATH, RANDOM, CannotCheck, Float64, Trace
 from distprobe.probe.rerun.formulas import UnfusedMode
 from distprobe.probe.rerun.graph import (
@@ -169,7 +170,10 @@ class Replay:
 class CallRecorder:
     """Records a module call from its start to its end. Call its methods with autograd off."""
 
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any, autocast: Any) -> None:
+    def __init__(
+        self, module: nn.Module, args: Any, kwargs: Any, autocast: Any, budget: DeviceBudget
+    ) -> None:
+        self._budget, self._n_elements = budget, 0
         self.replay = Replay(registered=registered_for(type(module)), autocast=autocast)
         self.results: dict[str, Tensor] = {}
         # Why the backward cannot be checked, if it cannot.
@@ -224,7 +228,12 @@ class CallRecorder:
             self._labels.add(label)
             values = torch_private.awaited(tensor).detach()
             copy = copy and is_ordinary(values)
+            if is_ordinary(values) and not values.is_cpu:
+                self._n_elements += values.numel()
+                require_room(self._budget, values, self._n_elements)
             source = Source(label, values.clone() if copy else values, tensor.requires_grad)
+            if copy and not values.is_cpu:
+                self._budget.hold(source, values.nbytes)
             source.version = None if copy else key[1]
             self._known[key] = (tensor, source)
             if tensor.requires_grad and not made:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from distprobe.probe import torch_private
 from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.model.surroundings import OWN_COPIES
+from distprobe.probe.output.device_budget import DeviceBudget
 from distprobe.probe.rerun.float64 import CannotCheck, widest
 
 SHARDED = "it is sharded by tensor parallelism"
@@ -24,6 +25,9 @@ COMPILED = "it is compiled"
 # An object that is deeper or longer than this is not copied. It is likely a tokenizer or a trainer,
 # and no part of the computation.
 _MAX_DEPTH, _MAX_LENGTH = 8, 2000
+# For each element, a rerun has about six float64 values alive: the copy, the result, a noisy
+# rerun's two, a gradient and the tolerance.
+_RERUN_BYTES = 48
 _SHARED = (type, types.FunctionType, types.ModuleType, enum.Enum)
 _SHARED_PACKAGES = ("builtins", "distprobe", "logging", "threading", "torch")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
@@ -51,6 +55,12 @@ class Source:
         if tensor.is_floating_point() or tensor.is_complex():
             return tensor.to(widest(tensor.dtype), copy=True)
         return tensor.clone()
+
+
+def require_room(budget: DeviceBudget, like: Tensor, n_elements: int) -> None:
+    """Refuse a rerun on so many elements of inputs and results, if the device budget is spent."""
+    if not budget.fits(like, n_elements * _RERUN_BYTES):
+        raise CannotCheck(f"its rerun takes too much device memory: {budget.remedy}")
 
 
 def is_ordinary(tensor: Tensor) -> bool:

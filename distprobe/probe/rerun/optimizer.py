@@ -11,6 +11,8 @@ from torch import Tensor
 from distprobe import reference
 from distprobe.probe.model.optimizers import is_zero
 from distprobe.probe.model.weights import Weight
+from distprobe.probe.output.device_budget import DeviceBudget
+from distprobe.probe.rerun.copies import require_room
 from distprobe.probe.rerun.float64 import CannotCheck, Float64, Trace
 from distprobe.probe.rerun.tolerance import Verdict, judge
 
@@ -101,7 +103,9 @@ class PendingStep:
         return judge(self._compute, actuals, trace, allowances)
 
 
-def prepare_step(optimizer: Any, weight: Weight, group: Any, scale: Any) -> PendingStep | None:
+def prepare_step(
+    optimizer: Any, weight: Weight, group: Any, scale: Any, budget: DeviceBudget
+) -> PendingStep | None:
     """Copy what the optimizer is about to use for `weight`, unless it will leave it alone."""
     kind, gradient = standard_class(optimizer), weight.gradient()
     if weight.held().grad is None or gradient is None or not gradient[0].numel():
@@ -119,5 +123,11 @@ def prepare_step(optimizer: Any, weight: Weight, group: Any, scale: Any) -> Pend
         return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
     settings = {key: number(value) for key, value in group.items() if key != "params"}
-    before = _copied(_values(optimizer, weight))
-    return PendingStep(weight, kind, settings, before, gradient[0].clone(), float(scale or 1))
+    values = _values(optimizer, weight)
+    tensors = [gradient[0], *(value for value in values.values() if isinstance(value, Tensor))]
+    require_room(budget, gradient[0], sum(tensor.numel() for tensor in tensors))
+    step = PendingStep(
+        weight, kind, settings, _copied(values), gradient[0].clone(), float(scale or 1)
+    )
+    budget.hold(step, sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu))
+    return step

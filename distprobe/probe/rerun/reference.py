@@ -175,7 +175,9 @@ class Reference(Collector):
         if running := self._current(name):
             self._fired.add(name)
             with self._checking(name):
-                running.recorder = CallRecorder(module, args, kwargs, autocast_dtype())
+                running.recorder = CallRecorder(
+                    module, args, kwargs, autocast_dtype(), self.context.rows.device_budget
+                )
 
     def _finish(self, key: str, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if not (running := self._current(name)) or not (recorder := running.recorder):
@@ -250,14 +252,18 @@ class Reference(Collector):
         if KIND not in self.context.clock.kinds or update.optimizer is None:
             return
         selection, optimizer = self.context.catalog.planned[KIND], stepping(update.optimizer)
+        if update.replayed is not None:
+            self._skip(type(optimizer).__name__, "it steps inside a CUDA graph")
+            return
         if update.storage.in_parts:
             self._skip(type(optimizer).__name__, "the trainer clips gradients inside its step")
             return
         held, steps = held_by(optimizer), self._steps.setdefault(update, [])
+        budget = self.context.rows.device_budget
         for weight, group in update.groups.items():
             if id(weight.held()) in held and selection.takes(weight.name):
                 with self._checking(type(optimizer).__name__):
-                    if step := prepare_step(optimizer, weight, group, update.scale):
+                    if step := prepare_step(optimizer, weight, group, update.scale, budget):
                         steps.append(step)
 
     def after_update(self, update: Update) -> None:

@@ -60,6 +60,9 @@ class Collector:
     def reduced(self, optimizer: Any) -> None:
         """A trainer has reduced the gradients of this optimizer, or with None of all of them."""
 
+    def before_replay(self, update: Update) -> None:
+        """A CUDA graph is about to make this update. `before_update` comes only once it has."""
+
     def before_update(self, update: Update) -> None:
         """An optimizer is about to apply the gradients."""
 

@@ -111,6 +111,17 @@ class TrainerEvents(Protocol):
     def applies(self, stepping: Container[int], factor: float) -> None:
         """Within `updating`, the tensors with these ids step by their gradients times `factor`."""
 
+    # Its CUDA graphs
+
+    def graph_captured(self, has_backward: bool, whole_step: bool) -> None:
+        """The job has captured a graph, and hooks that would have run in it were passed over."""
+
+    def graph_replays(self, optimizers: list[Any]) -> None:
+        """A graph is about to run a backward pass, the steps of `optimizers`, or both."""
+
+    def graph_updated(self, optimizer: Any, gradients: Container[int]) -> None:
+        """It has stepped `optimizer`, and left the gradients at these addresses as they were."""
+
     # What it saved
 
     @property

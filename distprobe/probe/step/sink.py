@@ -15,6 +15,7 @@ class RowSink:
 
     def __init__(self, output: RankOutput, clock: Clock, catalog: Catalog) -> None:
         self._output, self._recorder = output, output.recorder
+        self.device_budget = output.recorder.budget.device
         self._clock, self._catalog = clock, catalog
 
     @property

@@ -9,6 +9,9 @@ from torch import Tensor
 from distprobe.probe.model.optimizers import groups_of, is_zero, setting, state_of
 from distprobe.probe.model.weights import Placed, Weight
 from distprobe.probe.output.rows import Item
+from distprobe.stats.transfer import HostCopy
+
+_Rate = float | HostCopy | None
 
 
 class Storage:
@@ -66,8 +69,10 @@ class Update:
     groups: dict[Weight, dict[str, Any] | None]
     # The loss scale that their gradients still carry.
     scale: float | Tensor | None
+    # If a CUDA graph has made the update already, the addresses of the gradients that it left.
+    replayed: Container[int] | None = None
 
-    _rates: dict[int, tuple[float | None, float | None]] = field(default_factory=dict)
+    _rates: dict[int, tuple[_Rate, _Rate]] = field(default_factory=dict)
 
     @property
     def optimizer(self) -> Any:

@@ -1,6 +1,7 @@
 """One adapter for each trainer that knows more about a step than plain torch shows."""
 
 from distprobe.probe.trainers.adapter import Adapter
+from distprobe.probe.trainers.cuda_graphs import CudaGraphs
 from distprobe.probe.trainers.deepspeed import DeepSpeed
 from distprobe.probe.trainers.huggingface import HuggingFace
 from distprobe.probe.trainers.lightning import Lightning
@@ -18,4 +19,5 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     DeepSpeed,
     Pipelining,
     Saving,
+    CudaGraphs,
 )

@@ -168,9 +168,7 @@ def _check(variant: Variant, options: StatsOptions) -> None:
         moved = transfer.upload(sample.view(torch.uint8), device).view(dtype)
         found = _job(Piece(moved, region, scale), inverses)
         assert found is not None
-        copy = transfer.DeviceToHostCopy(device)
-        (pending,) = copy.put(_launch(variant, [found[1]], options))
-        copy.send()
+        (pending,) = transfer.accumulators_to_host(_launch(variant, [found[1]], options))
         got = result.from_accumulator(pending.read(), options)
         expected = torch_kernel.reduce(Piece(sample, region, scale), options).numpy()
         for name, value in vars(result.from_accumulator(expected, options)).items():

@@ -11,6 +11,7 @@ from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.model.layouts import Layout
 from distprobe.probe.output import recorder as module
 from distprobe.probe.output.copies import Budget
+from distprobe.probe.output.device_budget import DeviceBudget
 from distprobe.probe.output.rows import Item, Step, finish
 from distprobe.stats import StatsOptions
 
@@ -23,7 +24,9 @@ def record():
 @pytest.fixture
 def recorder(record):
     errors = ErrorReporter(record, raise_errors=True)
-    return module.Recorder(StatsOptions(), record, errors, Budget(10**6, errors))
+    return module.Recorder(
+        StatsOptions(), record, errors, Budget(10**6, DeviceBudget(0, errors), errors)
+    )
 
 
 def items(**values):
