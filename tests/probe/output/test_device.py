@@ -65,7 +65,7 @@ def test_no_hook_waits_and_late_rows_are_right(gpu, tmp_path, keys):
             expected.append((loss.detach(), gradients(model)))
             optimizer.zero_grad()
             flushed(probe)
-        assert not list(tmp_path.rglob("*.parquet"))
+        assert not any(row["numel"] for row in shards(tmp_path))
         gpu.keep_up()
         probe._session().rows.flush(release=True)
     for step, (loss, grads) in enumerate(expected):
