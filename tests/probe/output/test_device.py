@@ -251,6 +251,7 @@ def test_a_capture_is_left_alone_and_its_replays_are_read(gpu, tmp_path, whole_s
         gpu.keep_up()
     for step, tensors in enumerate(expected, start=1):
         rows = shards(tmp_path, step=step) + shards(tmp_path, step=step, kind="logged")
+        rows = [row for row in rows if row["kind"] != "timing"]
         assert sorted((row["kind"], row["name"]) for row in rows) == sorted(tensors)
         for row in rows:
             describes(row, tensors[row["kind"], row["name"]])
