@@ -30,6 +30,8 @@ LONGEST = [
 
 
 def pytest_configure():
+    # Trainers import wandb when it is installed. No test may reach its servers.
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     startup = Path(__file__).with_name("startup")
     runpy.run_path(str(startup / "sitecustomize.py"))
     paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(startup)]

@@ -21,6 +21,7 @@ COMMANDS = {
     "show": "print a run's tables and coverage",
     "query": "run SQL over a run's shards, summary and checkpoints",
     "diagnose": "name what went wrong in a run, root cause first",
+    "watch": "follow a live run, and tell of each new finding",
     "compare": "find where two runs part",
     "report": "write a run's report as one HTML file",
     "export": "write a run in another tool's format",

@@ -131,3 +131,18 @@ def test_bad_usage_is_one_message_and_writes_nothing(run, tmp_path, capsys, monk
         assert export(run, form, output) == 2
         assert message in capsys.readouterr().err
         assert not output.is_dir()
+
+
+def test_a_long_run_is_thinned_but_keeps_its_spike_its_nan_and_its_sparse_rows(tmp_path, capsys):
+    losses = dict.fromkeys(range(100), 2.0) | {37: 9.0, 63: np.nan}
+    rows = [row(np.float64(x), kind="logged", name="loss", step=step) for step, x in losses.items()]
+    run = write_run(tmp_path / "run", rows + [row(VALUES, step=step) for step in (1, 2, 55)])
+    words = ["export", str(run.root), "--output", str(tmp_path / "out"), "--max-steps", "10"]
+    assert main([*words, "--format", "tensorboard"]) == 0
+    assert "thinned to about 10 steps" in capsys.readouterr().out
+    events = read_events(tmp_path / "out")
+    steps = [event.step for event in events.Scalars("logged/loss")]
+    assert steps == sorted([*range(0, 100, 10), 37, 63, 99])
+    assert [event.step for event in events.Scalars("grad.l2/w")] == [1, 2, 55]
+    assert main([*words, "--format", "json"]) == 2
+    assert "--max-steps is for tensorboard" in capsys.readouterr().err

@@ -29,9 +29,9 @@ HISTORY_STEPS, HISTORY_ROWS = 32, 20_000
 # A slow trend shows in no window. Whole passes at this spacing cost five times the last of them.
 GROWTH = 1.25
 # These rules describe the ranks as they are now, so each look's findings replace the last's.
-_PRESENT = ("missing_rank",)
+PRESENT = ("missing_rank",)
 # Each finding of these is an event of its own. Any other rule reports a fault once, at its start.
-_EVENTS = ("spike",)
+EVENTS = ("spike",)
 _MOST_FINDINGS = 100
 
 
@@ -230,14 +230,14 @@ class _Looker:
             """Whether it is for this window to say. A late rank's rows may change the answer."""
             if finding.attempt != self._attempt:
                 return False
-            return finding.rule in _PRESENT or (finding.step or 0) >= first_new
+            return finding.rule in PRESENT or (finding.step or 0) >= first_new
 
         findings = [each for each in last.checked.findings if not is_fresh(each)]
         known, unsettled = set(map(_key, findings)), False
         for each in now.findings:
             if not is_fresh(each):
-                unsettled |= each.rule not in _PRESENT and _key(each) not in {*known, *last.settled}
-            elif _key(each) not in known or each.rule in (*_PRESENT, *_EVENTS):
+                unsettled |= each.rule not in PRESENT and _key(each) not in {*known, *last.settled}
+            elif _key(each) not in known or each.rule in (*PRESENT, *EVENTS):
                 findings.append(each)
         return tuple(findings), unsettled or len(findings) > _MOST_FINDINGS
 

@@ -11,24 +11,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distprobe.analysis.export import json_files
+from distprobe.analysis.export.places import check_outside_data
 from distprobe.analysis.msprobe import export as msprobe_export
 from distprobe.analysis.reader import Reader
 from distprobe.format.atomic import write_json
 from distprobe.format.digest import sha256_of
 from distprobe.format.errors import ConfigError, InputError, suggest
-from distprobe.format.folder import RunFolder, export_receipt
+from distprobe.format.folder import export_receipt
 from distprobe.format.text import read_json
 from distprobe.format.version import check_version
 
 
-def _write_events(run: Reader, folder: Path) -> list[str]:
+def _write_events(run: Reader, folder: Path, **options: int) -> list[str]:
     # Imported here, since it needs the optional tensorboard package.
     from distprobe.analysis.export.events import write
 
-    return write(run, folder)
+    return write(run, folder, **options)
 
 
-FORMATS: dict[str, Callable[[Reader, Path], list[str]]] = {
+FORMATS: dict[str, Callable[..., list[str]]] = {
     "json": json_files.write,
     "msprobe": msprobe_export.write,
     "tensorboard": _write_events,
@@ -42,14 +43,6 @@ class Exported:
 
     files: list[str]
     notes: list[str]
-
-
-def check_outside_data(folder: RunFolder, path: Path) -> None:
-    """Refuse a place where a stray file would break the run's readers."""
-    own = (folder.shards, folder.attempts, folder.manifests, folder.checkpoints, folder.tensors)
-    for place in (*own, folder.summary, folder.checkpoint_table):
-        if path.resolve().is_relative_to(place):
-            raise ConfigError(f"{path} is part of the run's {place.name}; choose another --output")
 
 
 def _hashes(folder: Path) -> dict[str, str]:
@@ -96,11 +89,16 @@ def _check_free(output: Path, files: dict[str, str], earlier: set[str]) -> None:
             )
 
 
-def export_run(run: Reader, form: str, output: Path) -> Exported:
+def export_run(run: Reader, form: str, output: Path, max_steps: int | None = None) -> Exported:
     """Write `run` under `output`, in place of an earlier export of it in that format."""
     if form not in FORMATS:
         remedy = suggest(form, FORMATS) or f"; choose from {', '.join(sorted(FORMATS))}"
         raise ConfigError(f"unknown format {form!r}{remedy}")
+    options = {} if max_steps is None else {"max_steps": max_steps}
+    if options and form != "tensorboard":
+        raise ConfigError(f"--max-steps is for tensorboard; {form} is data, and has every step")
+    if max_steps is not None and not 0 < max_steps < 2**62:
+        raise ConfigError(f"--max-steps is {max_steps}; it takes a positive number, such as 1000")
     if output.exists() and not output.is_dir():
         raise ConfigError(f"{output} is a file; --output takes a folder")
     check_outside_data(run.folder, output)
@@ -109,7 +107,7 @@ def export_run(run: Reader, form: str, output: Path) -> Exported:
     output.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=output) as scratch:
-            notes = FORMATS[form](run, Path(scratch))
+            notes = FORMATS[form](run, Path(scratch), **options)
             files = _hashes(Path(scratch))
             _check_free(output, files, earlier)
             for name in files:

@@ -7,6 +7,6 @@ SELECT step, kind,
     coalesce(broken, mean) AS mean, coalesce(broken, rms) AS rms, coalesce(broken, l2) AS l2,
     coalesce(broken, abs_max) AS abs_max, nullif(n_nan + n_inf, 0) AS non_finite,
     global_shape, hist_exp, hist_count
-FROM latest
-WHERE step BETWEEN $first AND $last AND kind != 'saved_param' AND n_nan IS NOT NULL
+FROM latest SEMI JOIN drawn USING (kind, step)
+WHERE step BETWEEN $first AND $last AND n_nan IS NOT NULL
 ORDER BY step, first_rank, seq, kind, name, slot

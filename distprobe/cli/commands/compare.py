@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from distprobe.analysis.compare.result import Comparison
 from distprobe.analysis.compare.runs import compare_runs
-from distprobe.analysis.export import check_outside_data
+from distprobe.analysis.export.places import check_outside_data
 from distprobe.analysis.msprobe.dump import Dump, find_dump
 from distprobe.analysis.msprobe.similarities import write_similarities
 from distprobe.analysis.reader import Reader, read_run

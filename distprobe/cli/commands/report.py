@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distprobe.analysis.compare.runs import compare_runs
 from distprobe.analysis.diagnose import Diagnosis, diagnose
-from distprobe.analysis.export import check_outside_data
+from distprobe.analysis.export.places import check_outside_data
 from distprobe.analysis.reader import Reader, read_run
 from distprobe.analysis.report.page import Against, Contents, is_report, render
 from distprobe.cli.output import say

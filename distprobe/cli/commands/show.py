@@ -13,6 +13,7 @@ from distprobe.analysis.filters import where
 from distprobe.analysis.reader import Reader, read_run
 from distprobe.cli.output import WIDTH, print_table, printable, say
 from distprobe.cli.overview import Line, describe, print_lines, step_span
+from distprobe.cli.sparkline import heights, sparkline
 from distprobe.format.errors import suggest
 from distprobe.format.patterns import parse_patterns
 from distprobe.format.schema import SUMMARY
@@ -21,10 +22,6 @@ from distprobe.format.wording import count, shell_path
 Trend = dict[str, Any]
 
 _MOST_ROWS = 90
-_BARS = "▁▂▃▄▅▆▇█"
-_ASCII_BARS = "_.-:=+*#"
-# A tensor that moves by less than this factor is not drawn over the full height.
-_LEAST_SWING = math.log(1.25)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,30 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="leave out no row and shorten no name")
 
 
-def _heights(values: list[float]) -> tuple[list[float], float]:
-    """Heights from 0 to 1, on a log scale if all are positive, and the swing that they span."""
-    if min(values) > 0:
-        levels = [math.log(value) for value in values]
-    else:
-        top = max(map(abs, values)) or 1.0
-        levels = [value / top for value in values]
-    low, swing = min(levels), max(levels) - min(levels)
-    return [(level - low) / max(swing, _LEAST_SWING) for level in levels], swing
-
-
 def _peaks(trend: Trend) -> dict[int, float]:
     return {b["bin"]: b["peak"] for b in trend["bins"] if b["peak"] is not None}
 
 
 def _sparkline(trend: Trend) -> str:
-    bars = _BARS if printable(_BARS) == _BARS else _ASCII_BARS
-    peaks, cells = _peaks(trend), [" "] * trend["n_bins"]
-    for place, height in zip(peaks, _heights([*peaks.values()])[0] if peaks else (), strict=True):
-        cells[place] = bars[round(height * (len(bars) - 1))]
-    for each in trend["bins"]:
-        if each["bad"]:
-            cells[each["bin"]] = "!"
-    return "".join(cells)
+    peaks = _peaks(trend)
+    bad = {each["bin"] for each in trend["bins"] if each["bad"]}
+    return sparkline([math.nan if at in bad else peaks.get(at) for at in range(trend["n_bins"])])
 
 
 def _note(trend: Trend) -> str:
@@ -76,7 +57,7 @@ def _notable(trends: list[Trend], most: int) -> list[Trend]:
 
     def interest(index: int) -> tuple[bool, bool, float]:
         note, peaks = _note(trends[index]), [*_peaks(trends[index]).values()]
-        return "@" not in note, not note, -_heights(peaks)[1] if peaks else 0.0
+        return "@" not in note, not note, -heights(peaks)[1] if peaks else 0.0
 
     return [trends[index] for index in sorted(sorted(range(len(trends)), key=interest)[:most])]
 

@@ -1,0 +1,1 @@
+"""What `distprobe watch` does with each look at a run."""
