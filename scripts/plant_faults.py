@@ -45,13 +45,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("jobs", nargs="*", default=["*"], help="globs on the jobs' names")
     parser.add_argument("--keep", type=Path, help="keep the runs here, and reuse those it holds")
+    parser.add_argument("--probe", default="health", help="the preset to capture with")
     args = parser.parse_args()
     names = [name for name in JOBS if any(fnmatchcase(name, glob) for glob in args.jobs)]
     if not names:
         parser.error(f"no job matches; choose from {', '.join(JOBS)}")
     with tempfile.TemporaryDirectory() as scratch:
         root = (args.keep or Path(scratch)).resolve()
-        capture([name for name in names if not (root / name).exists()], root)
+        capture([name for name in names if not (root / name).exists()], root, probes=args.probe)
         return 0 if score(names, root) else 1
 
 

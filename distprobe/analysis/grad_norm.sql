@@ -1,7 +1,12 @@
 -- The L2 norm of all captured gradients together, at each step, before and after clipping.
 --
 -- `caveat` says why a step's value is not the norm that the job itself would have computed.
-WITH norms AS (
+WITH pulses AS (
+    -- The pulse has every rank's share, even where only some ranks wrote their tensors' rows.
+    SELECT step, name AS kind, n_nan, n_inf, complete AND slot != 'partial' AS complete,
+        if(slot = 'unplaced', 'local', 'global') AS layout, n_ranks, l2
+    FROM latest WHERE latest.kind = 'pulse' AND name IN ('grad', 'unclipped_grad')
+), tensors AS (
     SELECT step, kind, n_nan, n_inf, complete, layout, n_ranks,
         -- The terms of a partial gradient have no joint norm, but their sketches add up.
         coalesce(l2, sqrt(list_sum([x::DOUBLE * x FOR x IN sketch]))) AS l2
@@ -9,6 +14,8 @@ WITH norms AS (
         SELECT * REPLACE (CASE WHEN layout = 'partial' THEN sketch END AS sketch)
         FROM latest WHERE kind IN ('grad', 'unclipped_grad') AND (numel >= 0 OR NOT complete)
     )
+), norms AS (
+    FROM pulses UNION ALL FROM tensors ANTI JOIN pulses USING (step, kind)
 )
 SELECT step, kind,
     CASE WHEN sum(n_nan) > 0 THEN 'nan' WHEN sum(n_inf) > 0 THEN 'inf'

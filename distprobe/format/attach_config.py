@@ -80,6 +80,9 @@ class AttachConfig:
     device_budget: Annotated[int, _size] | None = _key(
         None, "bytes of a GPU's memory for copies of tensors; null: 256MB"
     )
+    disk_budget: Annotated[int, _size] | None = _key(
+        None, "bytes of shards, past which capture thins; null: 100GB for monitor, else no limit"
+    )
     flight: Count = _key(0, "keep this many steps in memory, and write only around a breakage")
     flight_after: Count = _key(2, "steps written after it")
     flight_spike: Annotated[float, _factor] = _key(
@@ -116,6 +119,7 @@ class AttachKeys(TypedDict, total=False):
     on_error: Literal["warn", "raise"]
     tensors_budget: str | int | None
     device_budget: str | int | None
+    disk_budget: str | int | None
     flight: int
     flight_after: int
     flight_spike: float

@@ -79,6 +79,10 @@ class RankRecord:
     inference: bool = False
     rows_written: int = 0
     rows_dropped: int = 0
+    # The size of the shards that hold those rows.
+    bytes_written: int = 0
+    # The step from which `disk_budget` let tensors have rows only around an event, if any.
+    thinned_from: int | None = None
     warnings: list[str] = field(default_factory=list)
     # The tracebacks of distprobe's own errors, which the warnings give in one line.
     tracebacks: list[str] = field(default_factory=list)
@@ -107,6 +111,12 @@ def read_attempts(folder: RunFolder) -> list[AttemptRecord]:
 def read_ranks(folder: RunFolder, attempt: int) -> list[RankRecord]:
     """The records of the ranks that attached in `attempt`, by rank."""
     return _read(RankRecord, list(folder.attempt(attempt).glob("rank-*.json")))
+
+
+def read_rank(folder: RunFolder, attempt: int, rank: int) -> RankRecord | None:
+    """One rank's record, or None if it has none."""
+    path = rank_path(folder, attempt, rank)
+    return next(iter(_read(RankRecord, [path] if path.exists() else [])), None)
 
 
 def write_attempt(folder: RunFolder, record: AttemptRecord) -> AttemptRecord | None:

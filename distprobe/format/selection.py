@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from distprobe.format.errors import ConfigError, suggest
 from distprobe.format.patterns import Pattern, parse_patterns
-from distprobe.format.ranges import Ranges, parse_ranges
-from distprobe.format.typed import configured, parse_choice
+from distprobe.format.ranges import ALL, Ranges, parse_ranges
+from distprobe.format.typed import Limits, configured, parse_choice
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,29 @@ PROBES = {
     "optimizer": ProbeType("optimizer_state", "parameter"),
     "reference": ProbeType("reference", "module"),
     "timing": ProbeType("timing", "step"),
+    "pulse": ProbeType("pulse", "parameter"),
 }
+_HEALTH = tuple(name for name in PROBES if name not in ("buffers", "reference", "pulse"))
 PRESETS = {
-    "health": tuple(name for name in PROBES if name not in ("buffers", "reference")),
-    "all": tuple(name for name in PROBES if name != "reference"),
+    "health": _HEALTH,
+    "monitor": (*_HEALTH, "pulse"),
+    "all": tuple(name for name in PROBES if name not in ("reference", "pulse")),
 }
+# Under `monitor`, the probes of tensors take the first steps of each attempt, and then four in a
+# row at growing intervals.
+MONITOR_FIRST_STEPS = 10
+MONITOR_STEPS = ",".join(
+    [f"{start}-{start + 3}" for start in (50, 100, 200, 500, 1000)]
+    + [f"{2000 + offset}-:2000" for offset in range(4)]
+)
+_ON_EVERY_STEP = ("timing", "pulse")
 DEFAULT_PROBES = ("grads", "activations")
 # These kinds of row do not make a step a captured one, and the flight recorder never holds them.
-ALWAYS_ON = ("logged", "saved_param", "timing")
+ALWAYS_ON = ("logged", "saved_param", "timing", "pulse")
 SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
 # What each of msprobe's levels needs.
 GRAD_LEVELS = {"L0": "md5", "L1": "directions", "L2": "directions"}
+_Count = Annotated[int, Limits(0, 10**18)]
 _COPIES = ("tensors", "directions", "md5")
 
 
@@ -71,6 +83,10 @@ class Selection:
         by_level = GRAD_LEVELS.get(self.options.get("grad_level", ""))
         return tuple(key for key in _COPIES if self.options.get(key) or key == by_level)
 
+    def takes_step(self, step: int, first_step: int | None) -> bool:
+        """Whether it takes `step`, in an attempt that began at `first_step`."""
+        return step in self.steps or step - (first_step or 0) < self.options.get("first_steps", 0)
+
     def takes(self, name: str) -> bool:
         if self.include and not any(pattern.covers(name) for pattern in self.include):
             return False
@@ -87,14 +103,19 @@ class Selection:
         }
 
 
-def _own_keys(probes: Any) -> dict[str, dict[str, Any]]:
-    """Each chosen probe with the keys that were given for it alone, presets expanded."""
+def _named(probes: Any) -> Mapping[str, Any]:
+    """The probes and presets as they were given, each with its keys."""
     if isinstance(probes, str):
         probes = [name.strip() for name in probes.split(",")]
     if isinstance(probes, list | tuple | set) and all(isinstance(name, str) for name in probes):
         probes = dict.fromkeys(probes)
     if not isinstance(probes, Mapping):
         raise ConfigError(f"probes takes a name, a list of names or a mapping, not {probes!r}")
+    return probes
+
+
+def _own_keys(probes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each chosen probe with the keys that were given for it alone, presets expanded."""
     chosen: dict[str, dict[str, Any]] = {}
     # Presets first, so that a probe's own keys override theirs.
     for name in sorted(probes, key=lambda name: name not in PRESETS):
@@ -105,12 +126,16 @@ def _own_keys(probes: Any) -> dict[str, dict[str, Any]]:
         keys = probes[name] or {}
         if not isinstance(keys, Mapping):
             raise ConfigError(f"probe.{name} takes keys such as steps and include, not {keys!r}")
-        allowed = (*SELECTION_KEYS, "tensors", *(PROBES[name].options if name in PROBES else ()))
+        options = PROBES[name].options if name in PROBES else ()
+        allowed = (*SELECTION_KEYS, "tensors", "first_steps", *options)
         for key in keys:
             if key not in allowed:
                 raise ConfigError(f"unknown key 'probe.{name}.{key}'{suggest(str(key), allowed)}")
         for probe in PRESETS.get(name, (name,)):
-            chosen.setdefault(probe, {}).update({k: v for k, v in keys.items() if v is not None})
+            given = {key: value for key, value in keys.items() if value is not None}
+            if name == "monitor" and probe in _ON_EVERY_STEP:
+                given["steps"] = "all"
+            chosen.setdefault(probe, {}).update(given)
     return chosen
 
 
@@ -124,7 +149,14 @@ def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection,
 
     inherited = {key: parse(key, shared.get(key), key) for key in SELECTION_KEYS}
     selections = []
-    for probe, own in _own_keys(probes).items():
+    named = _named(probes)
+    scheduled = "monitor" in named and inherited["steps"] == ALL
+    for probe, own in _own_keys(named).items():
+        if scheduled and probe in _HEALTH and "steps" not in own:
+            own = {"steps": MONITOR_STEPS, "first_steps": MONITOR_FIRST_STEPS, **own}
+        if probe == "pulse":
+            # The norm is the whole model's only if every rank adds its share.
+            own["ranks"] = "all"
         keys = dict(inherited)
         for key in SELECTION_KEYS:
             if key in own:
@@ -132,6 +164,8 @@ def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection,
         for key, value in own.items():
             if key in _COPIES:
                 own[key] = configured(bool, value, f"probe.{probe}.{key}")
+            elif key == "first_steps":
+                own[key] = configured(_Count, value, f"probe.{probe}.{key}")
             elif key == "grad_level":
                 own[key] = parse_choice(key, value, {level: level for level in GRAD_LEVELS})
         selections.append(Selection(probe, **keys, options=own))

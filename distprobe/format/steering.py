@@ -77,8 +77,13 @@ def steered(
     for selection in selections:
         own = selection.as_json()
         current[selection.probe] = {key: own[key] for key in SELECTION_KEYS} | own["options"]
-    names = [selection.probe for selection in parse_selections(changes.get("probe", current), {})]
-    probes = {name: current.get(name, {}) | overrides for name in names}
+    wanted = parse_selections(changes.get("probe", current), {})
+    # Only `monitor` brings steps of its own, and they replace those that a probe had.
+    if any(selection.options.get("first_steps") for selection in wanted) and "probe" in changes:
+        for selection in wanted:
+            schedule = {"steps": str(selection.steps), **selection.options}
+            current[selection.probe] = current.get(selection.probe, {}) | schedule
+    probes = {each.probe: current.get(each.probe, {}) | overrides for each in wanted}
     for key, value in changes.items():
         if key.startswith("probe."):
             _, name, own_key = key.split(".")

@@ -1,11 +1,33 @@
 """The phrases that messages share: counts, lists that are cut short, and paths to type."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from distprobe.format.ranges import format_numbers
+
+_KINDS = {
+    "activation": "the output of {}",
+    "activation_grad": "the gradient of the output of {}",
+    "buffer": "the buffer {}",
+    "grad": "the gradient of {}",
+    "input": "the input of {}",
+    "local_grad": "the unreduced gradient of {}",
+    "logged": "the logged {}",
+    "optimizer_state": "the optimizer state of {}",
+    "param": "the parameter {}",
+    "saved_param": "the saved {}",
+    "unclipped_grad": "the unclipped gradient of {}",
+    "update": "the update of {}",
+}
+
+
+def tensor_in_words(row: Mapping[str, Any]) -> str:
+    """The row's tensor in words, such as `the output of layers.3 [logits]`."""
+    slot = f" [{row['slot']}]" if row.get("slot") else ""
+    return _KINDS.get(row["kind"], f"the {row['kind']} of {{}}").format(row["name"] + slot)
 
 
 def count(amount: int, noun: str) -> str:

@@ -273,10 +273,10 @@ def attach(
 
     The other keys are `run_dir`, `steps`, `ranks`, `include`, `exclude`, `start_step`,
     `histogram`, `sketch`, `bounds`, `merge`, `list_names`, `msprobe_config`, `on_error`,
-    `tensors_budget`, `device_budget`, `flight`, `flight_after`, `flight_spike`, `stop_on_nan`,
-    `log_backward` and `config`, and for trainers that shard by hand `dp_group`, `tp_group`,
-    `shard_dims` and `first_rank`. A wrong one raises `ConfigError`, before anything is hooked or
-    written.
+    `tensors_budget`, `device_budget`, `disk_budget`, `flight`, `flight_after`, `flight_spike`,
+    `stop_on_nan`, `log_backward` and `config`, and for trainers that shard by hand `dp_group`,
+    `tp_group`, `shard_dims` and `first_rank`. A wrong one raises `ConfigError`, before anything is
+    hooked or written.
     """
     settings = parse_settings(probes=probes, **keys)
     check_msprobe_dump(settings)

@@ -50,15 +50,21 @@ class ErrorReporter:
         self._signatures: dict[str, set[str]] = defaultdict(set)
         self._deferred: BaseException | None = None
 
-    def warn(self, topic: str, message: str) -> None:
-        """Warn of `message`, unless `topic` has had its warning."""
+    def note(self, topic: str, message: str) -> bool:
+        """Keep `message` in the rank's record, unless `topic` has one. Returns whether it did."""
         if topic in self._topics or len(self._topics) >= MAX_WARNINGS:
-            return
+            return False
         self._topics.add(topic)
         if len(self._topics) == MAX_WARNINGS:
             message += f" (this is warning {MAX_WARNINGS}, and later ones are left out)"
         self._record.warnings.append(message)
-        text = f"distprobe, rank {self._record.rank}: {message}"
+        return True
+
+    def warn(self, topic: str, message: str) -> None:
+        """Note `message` and show it, unless `topic` has had its warning."""
+        if not self.note(topic, message):
+            return
+        text = f"distprobe, rank {self._record.rank}: {self._record.warnings[-1]}"
         try:
             warnings.warn_explicit(text, DistprobeWarning, "distprobe", 0)
         except Exception:

@@ -19,7 +19,7 @@ from distprobe.probe.step.clock import Phase
 from distprobe.probe.step.losses import Source
 from distprobe.probe.step.update import Storage
 
-_READ_IN_FORWARD = {"input", "activation", "activation_grad", "reference"}
+_READ_IN_FORWARD = {"input", "activation", "activation_grad", "reference", "pulse"}
 _READ_IN_BACKWARD = {"local_grad", "unclipped_grad"}
 # The hooks that a graph of nothing but an optimizer's step passes over.
 _NO_MODULE_RAN = {"follow the optimizer", "follow torch"}
@@ -118,6 +118,10 @@ class TrainerLink:
     def backward(self, loss: Tensor, inputs: Sequence[Any] | None, unscaled: Tensor | None) -> None:
         if self.session is not None:
             self.session.backward(loss, inputs, unscaled)
+
+    def backward_ended(self) -> None:
+        if self.session is not None and self.session.clock.phase is Phase.RUNNING:
+            self.session.pulse.backward_ended()
 
     def backwards_are_averaged(self) -> None:
         if self.session is not None:

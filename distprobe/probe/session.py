@@ -30,6 +30,7 @@ from distprobe.probe.step.clock import Clock, Phase
 from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.forwards import ForwardTracker
 from distprobe.probe.step.losses import Losses
+from distprobe.probe.step.pulse import Pulse
 from distprobe.probe.step.sink import RowSink
 from distprobe.probe.step.steering import Steering
 from distprobe.probe.step.update import Update
@@ -46,6 +47,10 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Reference,
     FastPath,
 )
+_PULSE = {"pulse"}
+# Comparing a model with its last inspection takes as long as the pulse, so a step that has nothing
+# else does it only this seldom.
+_PULSE_CHECKS = 16
 
 
 class Session:
@@ -61,12 +66,15 @@ class Session:
         self.rows = rows = RowSink(output, clock, catalog)
         self.forwards = ForwardTracker(catalog, clock, self.errors, self)
         self.losses = Losses(catalog, clock, rows, record, self.errors, settings.keys.log_backward)
+        self.pulse = Pulse(catalog, clock, output.recorder)
+        self._read_gradients = self.errors.guarded("take the pulse", self.pulse.before_update)
         self.progress = Progress(output, catalog, clock)
         self._context = Context(
             settings=settings,
             catalog=catalog,
             clock=clock,
             rows=rows,
+            pulse=self.pulse,
             errors=self.errors,
             begin=self.begin,
             in_step=self.forwards.in_step,
@@ -90,6 +98,7 @@ class Session:
     def _renew_hooks(self) -> None:
         self.forwards.plan()
         self.progress.plan()
+        self.pulse.plan()
         kinds = self.clock.kinds if self.clock.running else frozenset(self.catalog.planned)
         for collector in self._collectors:
             collector.plan()
@@ -163,7 +172,8 @@ class Session:
         number = clock.step.number
         self._steering.switch(number)
         kinds, selected = catalog.kinds_at(number), catalog.selects(number)
-        if catalog.refresh(thorough=bool(kinds or self._always_on)):
+        thorough = kinds - _PULSE or self._always_on or (kinds and number % _PULSE_CHECKS == 0)
+        if catalog.refresh(thorough=bool(thorough)):
             # The model may have been cast since the step before.
             clock.step.compute_dtype = None
         clock.begin(kinds, selected)
@@ -242,6 +252,7 @@ class Session:
     def reduced(self, optimizer: Any) -> None:
         if self.clock.running:
             self._tell(lambda collector: collector.reduced(optimizer))
+            self.pulse.reduced(optimizer)
 
     # The update
 
@@ -282,8 +293,10 @@ class Session:
         clock.updating(optimizer)
         self.losses.applied_by(optimizer)
         self._updates = []
-        if clock.kinds or self._always_on:
-            self._updates = [catalog.update(optimizer, clock.loss_scale if still_scaled else None)]
+        scale = clock.loss_scale if still_scaled else None
+        self._read_gradients(optimizer, scale, replayed)
+        if clock.kinds - _PULSE or self._always_on:
+            self._updates = [catalog.update(optimizer, scale)]
             if not clock.awaits(catalog.active_optimizers()):
                 self._updates.append(catalog.update(None, clock.loss_scale))
         if replayed is not None:
@@ -315,6 +328,7 @@ class Session:
 
     def _end(self) -> None:
         self.forwards.step_ended()
+        self.pulse.step_ended()
         self.losses.step_ended()
         self.catalog.rest(but=self._used)
         self.clock.end()
@@ -346,6 +360,7 @@ class Session:
                 self._leave()
             else:
                 # `stop_on_nan` may have ended the job in the middle of the update.
+                self.pulse.step_ended()
                 self.losses.step_ended()
                 self.losses.write()
         finally:

@@ -16,6 +16,7 @@ from distprobe.probe.model.topology import Declared, parse_declared
 from distprobe.stats import StatsOptions
 
 _DEFAULT_BUDGET = 10**9
+_MONITOR_DISK_BUDGET = 100 * 10**9
 _DEFAULT_DEVICE_BUDGET = 256 * 10**6
 # msprobe's files are of no use with some left out.
 _MSPROBE_BUDGET = 10**15
@@ -68,6 +69,12 @@ class Settings:
     def device_budget(self) -> int:
         given = self.keys.device_budget
         return _DEFAULT_DEVICE_BUDGET if given is None else given
+
+    @property
+    def disk_budget(self) -> int | None:
+        monitors = any(selection.probe == "pulse" for selection in self.selections)
+        given = self.keys.disk_budget
+        return _MONITOR_DISK_BUDGET if given is None and monitors else given
 
     @property
     def flight(self) -> FlightOptions:

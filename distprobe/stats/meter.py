@@ -60,6 +60,10 @@ class Readings:
         """The statistics columns, a row for each piece."""
         return columns.from_accumulators([*map(self._accumulator, self._entries)], self._options)
 
+    def accumulators(self) -> np.ndarray:
+        """The accumulators as the rows of one array. The options must have no histogram."""
+        return np.array([*map(self._accumulator, self._entries)])
+
     def stats(self) -> list[TensorStats]:
         return [
             result.from_accumulator(self._accumulator(entry), self._options)

@@ -102,6 +102,9 @@ def _notes(context: RuleContext) -> Iterator[str]:
         )
     if dropped := sum(rank.rows_dropped for each in context.coverage for rank in each.ranks):
         yield f"{count(dropped, 'row')} were dropped during capture"
+    thinned = (record.thinned_from for each in context.coverage for record in each.records)
+    if (since := min((step for step in thinned if step is not None), default=None)) is not None:
+        yield f"disk_budget ran short, so after step {since} tensors have rows only at events"
     yield from context.run.left_out()
 
 

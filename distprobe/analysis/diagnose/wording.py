@@ -4,28 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from distprobe.analysis.database import literal
 from distprobe.analysis.diagnose.context import Row, RuleContext
-from distprobe.format.wording import numbered, some
+from distprobe.format.wording import numbered, some, tensor_in_words
 
-_KINDS = {
-    "activation": "the output of {}",
-    "activation_grad": "the gradient of the output of {}",
-    "buffer": "the buffer {}",
-    "grad": "the gradient of {}",
-    "input": "the input of {}",
-    "local_grad": "the unreduced gradient of {}",
-    "logged": "the logged {}",
-    "optimizer_state": "the optimizer state of {}",
-    "param": "the parameter {}",
-    "saved_param": "the saved {}",
-    "unclipped_grad": "the unclipped gradient of {}",
-    "update": "the update of {}",
-}
-
-
-def tensor(row: Row) -> str:
-    """The row's tensor in words, such as `the output of layers.3 [logits]`."""
-    slot = f" [{row['slot']}]" if row.get("slot") else ""
-    return _KINDS.get(row["kind"], f"the {row['kind']} of {{}}").format(row["name"] + slot)
+tensor = tensor_in_words
 
 
 def on_ranks(ranks: Iterable[int | None] | None) -> str:

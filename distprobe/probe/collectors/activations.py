@@ -18,7 +18,7 @@ from distprobe.probe.model.wrappers import module_type, unwrap
 from distprobe.probe.output.rows import Item
 from distprobe.probe.step.collector import Collector, Context
 
-KINDS = frozenset({"activation", "activation_grad"})
+KINDS = frozenset({"activation", "activation_grad", "pulse"})
 
 
 def _with_twins(model: Model, names: set[str]) -> set[str]:
@@ -53,7 +53,8 @@ class Activations(Collector):
     def plan(self) -> None:
         context = self.context
         self._chosen = {kind: context.catalog.names(kind) for kind in KINDS}
-        chosen = self._chosen["activation"] | self._chosen["activation_grad"]
+        self._chosen["pulse"] = context.catalog.pulse_modules()
+        chosen = frozenset().union(*self._chosen.values())
         gradients = bool(self._chosen["activation_grad"])
         guarded = partial(context.errors.guarded, "capture activations")
         hooks: Wanted = {}
@@ -117,6 +118,8 @@ class Activations(Collector):
         ]
         if "activation" in wanted and not recomputed:
             context.rows.record("activation", items)
+        if "pulse" in wanted and not recomputed:
+            context.pulse.outputs(items)
         if "activation_grad" in wanted and not call.compiled:
             for (_, tensor), item in zip(tensors, items, strict=True):
                 if tensor.requires_grad:

@@ -17,20 +17,17 @@ from distprobe.probe.output.recorder import Held, quietly
 from distprobe.probe.output.rows import Item
 from distprobe.probe.patching import patch
 from distprobe.probe.step.collector import Collector, Context
+from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
 from distprobe.probe.step.update import Update
 
 KINDS = frozenset({"grad", "unclipped_grad", "local_grad"})
-
-
-def _reduced_by_hand(model: Model, weight: Weight) -> bool:
-    return weight.fsdp is None and model.ddp is None and model.topology.dp_size != 1
 
 
 def _reduce_scale(model: Model, weight: Weight) -> float | None:
     """The factor that the reduction applies to the sum of the ranks' gradients."""
     size = model.topology.dp_size
     # A pipeline schedule may divide by its number of micro-batches as well.
-    if size is None or model.stage is not None or _reduced_by_hand(model, weight):
+    if size is None or model.stage is not None or reduced_by_hand(model, weight):
         return None
     if isinstance(weight.fsdp, torch_private.Fsdp2Parameter):
         return 1 / (weight.fsdp.divide_factor() or weight.fsdp.data_parallel_mesh().size())
@@ -183,11 +180,8 @@ class Gradients(Collector):
 
     def _backward_ended(self) -> None:
         self._queued = False
-        for model in self.context.catalog.models.values():
-            ddp_waits = model.ddp is not None and not model.ddp.require_backward_grad_sync
-            fsdp_waits = any(w.fsdp and not w.fsdp.reduces() for _, u in model.units for w in u[:1])
-            if ddp_waits or fsdp_waits or torch_private.reduces_later(model.stage):
-                return
+        if reduces_later(self.context.catalog.models.values()):
+            return
         self._hold_unclipped(lambda update: not update.storage.trainer_reduces)
 
     def reduced(self, optimizer: Any) -> None:
@@ -269,7 +263,7 @@ class Gradients(Collector):
         for weight in self._ordered(update, kind):
             if (placed := update.storage.gradient(weight)) is not None:
                 self._order_known = self._order_known and weight in self._order
-                if maybe_unreduced and _reduced_by_hand(model := self._models[weight], weight):
+                if maybe_unreduced and reduced_by_hand(model := self._models[weight], weight):
                     # The job reduces after backward returns, so this is the rank's own.
                     placed = placed[0], model.topology.local
                 items.append(update.item(weight, placed, scale=scale))

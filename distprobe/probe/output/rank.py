@@ -14,6 +14,7 @@ from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.launch import current_launch, slurm_facts
 from distprobe.probe.output.copies import Budget
 from distprobe.probe.output.device_budget import DeviceBudget
+from distprobe.probe.output.disk import DiskGuard
 from distprobe.probe.output.ray_workers import save_between_tasks
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.output.rendezvous import join_attempt, withdraw_run
@@ -33,6 +34,7 @@ class RankOutput:
         self._unnamed = settings.run_dir is None
         self.launch = current_launch()
         ranks = [str(selection.ranks) for selection in settings.selections] or "all"
+        selected = parse_ranges(ranks, "ranks")
         attempt = AttemptRecord(
             attempt=0,
             world_size=self.launch.world_size,
@@ -40,7 +42,7 @@ class RankOutput:
             command=list(map(str, sys.argv)),
             config=dict(settings.config),
             versions=library_versions("torch", "numpy", "numba", "pyarrow"),
-            ranks=str(parse_ranges(ranks, "ranks")),
+            ranks=str(selected),
             flight_recorder=bool(settings.flight.steps),
             slurm=slurm_facts(),
         )
@@ -51,7 +53,11 @@ class RankOutput:
             device = DeviceBudget(settings.device_budget, self.errors)
             budget = Budget(settings.tensors_budget, device, self.errors)
             self.recorder = Recorder(settings.stats, self.record, self.errors, budget)
-            self.writer = Writer(folder, self.record, self.recorder, self.errors, settings.flight)
+            n_ranks = sum(rank in selected for rank in range(self.launch.world_size))
+            disk = DiskGuard(folder, self.record, self.errors, settings.disk_budget, n_ranks or 1)
+            self.writer = Writer(
+                folder, self.record, self.recorder, self.errors, settings.flight, disk
+            )
         except OSError as error:
             raise ConfigError(f"cannot write to run_dir {folder.root}: {error.strerror}") from None
         self._forget_signal = before_termination(self._terminated)

@@ -4,9 +4,11 @@ import gc
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -16,12 +18,16 @@ from distprobe.probe import torch_private
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.output.copies import Budget, Copy
 from distprobe.probe.output.rows import CELLS, Batch, Item, Rows, Step
+from distprobe.probe.output.samples import KIND as PULSE
+from distprobe.probe.output.samples import Sample
 from distprobe.stats import Meter, Piece, StatsOptions
 
 # A step that never ends must not hold its rows without limit.
 MAX_OPEN_ROWS = 100_000
 # A step's rows are offered to the writer when it ends, or once it has this many.
 MAX_UNSEALED_ROWS = 10_000
+# The tensors of the pulse that may wait for the writer.
+MAX_SAMPLED = 500_000
 Keep = tuple[str, ...]
 
 
@@ -52,6 +58,12 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _arrives(measured: Batch | Sample, deadline: float) -> bool:
+    while not (ready := measured.ready()) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return ready
+
+
 class Recorder:
     """Collects rows until the writer takes them. Hooks call it from any thread.
 
@@ -72,6 +84,9 @@ class Recorder:
         self._batches: list[Batch] = []
         self._unlisted_step = Step(-1)
         self._n_rows = 0
+        self._samples: deque[Sample] = deque()
+        # How many tensors the waiting samples have.
+        self.n_sampled = 0
         # The kinds that have had a row.
         self.kinds: set[str] = set()
 
@@ -110,6 +125,28 @@ class Recorder:
         if not self.forked and self._has_room(len(held.cells) // len(CELLS)):
             self._enter(step, kind, held)
 
+    def add_sample(self, sample: Sample) -> None:
+        """Keep places in the step's order for the sample's rows and for the pulse's own."""
+        if self.n_sampled >= MAX_SAMPLED:
+            self.drop(1, "they come faster than they can be written")
+            return
+        with self._lock:
+            sample.seq = sample.step.next_seq
+            sample.step.next_seq += len(sample) + 1
+            self._samples.append(sample)
+            self.n_sampled += len(sample)
+            self.kinds.add(PULSE)
+
+    def take_samples(self, patience: float) -> Iterator[Sample]:
+        """Hand over, in order, the samples that reach the host within `patience` seconds."""
+        deadline = time.monotonic() + patience
+        for _ in range(len(self._samples)):
+            if not _arrives(self._samples[0], deadline):
+                return
+            with self._lock:
+                self.n_sampled -= len(sample := self._samples.popleft())
+            yield sample
+
     def seal(self) -> None:
         """Offer what has been measured to the writer."""
         with self._lock:
@@ -127,13 +164,7 @@ class Recorder:
         if seal or self._n_rows >= MAX_OPEN_ROWS // 2:
             self.seal()
         deadline, offered = time.monotonic() + patience, list(self._batches)
-        batches = []
-        for batch in offered:
-            while not (ready := batch.ready()) and time.monotonic() < deadline:
-                time.sleep(0.005)
-            if not ready:
-                break
-            batches.append(batch)
+        batches = list(takewhile(lambda batch: _arrives(batch, deadline), offered))
         left = offered[len(batches) :]
         if seal:
             halves = [batch.split() for batch in left]
@@ -153,15 +184,19 @@ class Recorder:
         with self._lock:
             self._batches += other._batches
             self._n_rows += other._n_rows
+            self._samples += other._samples
+            self.n_sampled += other.n_sampled
 
     @property
     def n_rows(self) -> int:
         return self._n_rows
 
-    def drop(self, count: int, reason: str) -> None:
+    def drop(self, count: int, reason: str | None) -> None:
+        """Count lost rows, and warn of the reason unless that has been done."""
         with self._lock:
             self._record.rows_dropped += count
-        self._errors.warn("dropped", f"rows are being dropped: {reason}")
+        if reason is not None:
+            self._errors.warn("dropped", f"rows are being dropped: {reason}")
 
     def _enter(self, step: Step, kind: str, held: Held) -> None:
         if not held.cells:

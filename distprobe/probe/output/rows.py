@@ -62,7 +62,7 @@ class Item(NamedTuple):
     eps: float | HostCopy | None = None
     # For a missing tensor, or one that was widened to be computed, what it stands for.
     like: Tensor | None = None
-    # Values of further columns.
+    # Values of further columns, or ones that replace a statistic.
     extra: Mapping[str, Any] | None = None
 
     def cells(self, copies: tuple[Copy, ...]) -> tuple[Any, ...]:
@@ -251,7 +251,9 @@ def _table(rows: dict[str, list[Any]], readings: Readings, record: RankRecord) -
     if any(rows["copies"]):
         columns["md5"] = list(map(md5_of, rows["copies"]))
     for name in {name for extra in filter(None, rows["extra"]) for name in extra}:
-        columns[name] = [extra.get(name) if extra else None for extra in rows["extra"]]
+        usual = columns[name].to_pylist() if name in statistics else [None] * count
+        pairs = zip(rows["extra"], usual, strict=True)
+        columns[name] = [extra.get(name, value) if extra else value for extra, value in pairs]
     absent = {f.name: pa.nulls(count, f.type) for f in SHARDS if f.name not in columns}
     return pa.Table.from_pydict(columns | absent, schema=SHARDS)
 

@@ -18,7 +18,10 @@ from distprobe.format.folder import RunFolder
 from distprobe.format.schema import SHARDS, parquet_options
 from distprobe.format.version import footer
 from distprobe.probe.errors import ErrorReporter, exception_texts
+from distprobe.probe.output.announcing import FirstNonFinite
 from distprobe.probe.output.copies import write_tensors
+from distprobe.probe.output.disk import DiskGuard
+from distprobe.probe.output.events import BEFORE, Events
 from distprobe.probe.output.flight import FlightRecorder
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.output.rows import Batch, Finished, finish
@@ -59,12 +62,17 @@ class Writer:
         recorder: Recorder,
         errors: ErrorReporter,
         flight: FlightOptions,
+        disk: DiskGuard | None = None,
     ) -> None:
         self._folder = folder
         self._record = record
         self._recorder = recorder
         self._errors = errors
         self._flight = FlightRecorder(flight) if flight.steps else None
+        self._when_thinned = replace(flight, steps=BEFORE)
+        self._disk = disk or DiskGuard(folder, record, errors, budget=None, n_ranks=1)
+        self._events = Events(errors)
+        self._first_non_finite = FirstNonFinite(folder, record)
         self._release_wanted = False
         self._tables: list[pa.Table] = []
         self._n_files = 0
@@ -86,13 +94,15 @@ class Writer:
         self._tick = _TICK
         self._thread = threading.Thread(target=self._run, name="distprobe-writer", daemon=True)
         _retried(self._write_record)
+        if record.attempt:
+            self._thin_if_due()
         self._thread.start()
 
     def step_ended(self) -> None:
         """Take note of the step's rows, and wake the thread if they cannot wait."""
         self._recorder.seal()
         self._ending = None
-        if self._flight or self._recorder.n_rows >= _BUSY_ROWS:
+        if self._flight or self._recorder.n_rows + self._recorder.n_sampled >= _BUSY_ROWS:
             self._wake.set()
 
     def flush_soon(self, release: bool = False) -> None:
@@ -142,6 +152,7 @@ class Writer:
         # Each part stands alone, so that the record says how the job ended whatever else fails.
         self._attempt("write rows", lambda: self._collect(seal=True))
         self._attempt("write rows", lambda: self._write_shard(last=True))
+        self._attempt("report a NaN", lambda: self._first_non_finite.say(last=True))
         self._attempt("answer distprobe steer", self._do_chore)
         self._drop_unwritten()
         self._attempt("write the rank's record", lambda: _retried(self._write_record))
@@ -156,6 +167,7 @@ class Writer:
             due, self._alerted = True, now
         if due or sum(map(len, self._tables)) >= FILE_ROWS:
             self._write_shard(last=False)
+        self._first_non_finite.say(last=False)
         self._attempt("answer distprobe steer", self._do_chore)
         if due:
             self._flushed = now
@@ -176,7 +188,8 @@ class Writer:
 
     def _collect(self, seal: bool) -> bool:
         """Take the recorder's rows. Returns whether they hold a new NaN, Inf or spike."""
-        known, alarms = len(self._non_finite), []
+        known = len(self._non_finite)
+        alarms: list[bool] = []
         # When a job dies, the steps that the flight recorder holds are the ones of interest.
         release = self._release_wanted or self._record.status in ("failed", "terminated")
         self._release_wanted = False
@@ -185,7 +198,8 @@ class Writer:
         least = 0 if seal or release or self._flight else _BUSY_ROWS
 
         def collect() -> None:
-            for rows in self._convert(self._recorder.take(seal or release, patience, least)):
+            left = max(deadline - time.monotonic(), 0)
+            for rows in self._convert(self._recorder.take(seal or release, left, least)):
                 if self._flight is None:
                     self._accept([rows])
                     continue
@@ -194,6 +208,21 @@ class Writer:
                     self._accept(passed)
                     alarms.append(broke)
 
+        def follow_pulse() -> None:
+            batches = []
+            for sample in self._recorder.take_samples(max(deadline - time.monotonic(), 0)):
+                passed, event = self._events.admit(sample)
+                batches += passed
+                alarms.append(event)
+            self._accept(self._convert(batches + (self._events.release() if release else [])))
+            if seal or release or any(alarms) or self._events.n_rows >= _BUSY_ROWS:
+                self._accept(self._convert(self._events.take_pulse()))
+
+        deadline = time.monotonic() + patience
+        self._attempt("follow the pulse", follow_pulse)
+        if any(alarms):
+            # The loss and the other rows of those steps go into the same file.
+            least = 0
         self._attempt("fetch rows from the device", collect)
         if self._flight and release:
             self._accept(self._flight.release())
@@ -216,6 +245,7 @@ class Writer:
         for table in tables:
             saved = table["slot"].filter(pc.equal(table["kind"], "saved_param"))
             self.checkpoints.update(saved.unique().to_pylist())
+            self._first_non_finite.look_at(table)
             counts = pc.add(table["n_nan"], table["n_inf"])
             if pc.max(counts).as_py():
                 bad = table.select(["kind", "name"]).filter(pc.greater(counts, 0))
@@ -224,7 +254,8 @@ class Writer:
         def write() -> None:
             self._recorder.budget.written += write_tensors(self._folder, tensors)
 
-        if tensors := [piece for rows in finished for piece in rows.tensors]:
+        tensors = [piece for rows in finished for piece in rows.tensors]
+        if tensors and self._disk.has_room(sum(tensor.nbytes for _, tensor in tensors)):
             self._attempt("write whole tensors", lambda: _retried(write))
 
     def _write_shard(self, last: bool) -> None:
@@ -240,22 +271,33 @@ class Writer:
         def write() -> None:
             # A run that was deleted or unmounted is not made again without its run.json.
             self._folder.shards.stat()
-            path.parent.mkdir(parents=True, exist_ok=True)
             table = pa.concat_tables(self._tables).combine_chunks()
             table = table.replace_schema_metadata(footer(self._folder.run_id))
             # In memory first: each small write to a Python file would take the GIL from the job.
-            pq.write_table(table, encoded := pa.BufferOutputStream(), **_PARQUET)
+            pq.write_table(table, stream := pa.BufferOutputStream(), **_PARQUET)
+            if not self._disk.has_room((encoded := stream.getvalue()).size):
+                self._recorder.drop(n_rows, None)
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_path(path) as temporary:
-                temporary.write_bytes(encoded.getvalue())
-
-        if self._attempt("write a shard", lambda: _retried(write)):
+                temporary.write_bytes(encoded)
             self._n_files += 1
             record.rows_written += n_rows
+            self._disk.wrote(encoded.size)
+
+        if self._attempt("write a shard", lambda: _retried(write)):
+            self._thin_if_due()
         elif last or n_rows >= FILE_ROWS:
             self._recorder.drop(n_rows, f"{self._folder.shards} cannot be written")
         else:
             return
         self._tables, self._file_id = [], uuid.uuid4().hex[:8]
+
+    def _thin_if_due(self) -> None:
+        """Past the disk budget, the rows of tensors go through a flight recorder."""
+        if self._flight is None and not self._stopping and self._disk.must_thin():
+            self._flight = FlightRecorder(self._when_thinned)
+            self._record.thinned_from = self._record.last_step or 0
 
     def _write_record(self) -> None:
         self._record.updated = time.time()

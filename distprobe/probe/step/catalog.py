@@ -5,6 +5,7 @@ It holds them weakly. A model that the job drops leaves the catalog, and has no 
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -182,6 +183,13 @@ class Catalog:
     def names(self, kind: str) -> frozenset[str]:
         return self._names.get(kind, frozenset())
 
+    def pulse_modules(self) -> frozenset[str]:
+        """The modules whose outputs the pulse reads: those that `activations` would."""
+        if (pulse := self.planned.get("pulse")) is None:
+            return frozenset()
+        like = replace(pulse, probe="activations")
+        return frozenset(name for model in self.models.values() for name in model.chosen(like))
+
     def weights(self, kind: str) -> list[Weight]:
         return self._weights.get(kind, [])
 
@@ -191,7 +199,8 @@ class Catalog:
     def kinds_at(self, step: int) -> frozenset[str]:
         """The kinds of tensor that this step captures. A step that is only timed stays idle."""
         tensors = (s for s in self.planned.values() if s.target != "step")
-        return frozenset(chosen.kind for chosen in tensors if step in chosen.steps)
+        first = self._record.first_step
+        return frozenset(chosen.kind for chosen in tensors if chosen.takes_step(step, first))
 
     def selects(self, step: int) -> bool:
         """Whether the shared `steps` and `ranks` take this step on this rank."""

@@ -11,6 +11,7 @@ from distprobe.probe.model.weights import Weight
 from distprobe.probe.settings import Settings
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock
+from distprobe.probe.step.pulse import Pulse
 from distprobe.probe.step.sink import RowSink
 from distprobe.probe.step.update import Update
 
@@ -23,6 +24,7 @@ class Context:
     # The state of the current step, to be read only.
     clock: Clock
     rows: RowSink
+    pulse: Pulse
     errors: ErrorReporter
     # Makes sure that a step is running. It returns False in a forked child, which captures nothing.
     begin: Callable[[], bool]

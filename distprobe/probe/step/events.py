@@ -78,6 +78,9 @@ class TrainerEvents(Protocol):
         `unscaled` is its value without the scale, if that is known.
         """
 
+    def backward_ended(self) -> None:
+        """A backward pass has returned."""
+
     def backwards_are_averaged(self) -> None:
         """The trainer divides this step's gradients by the number of its backward passes."""
 

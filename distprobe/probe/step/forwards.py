@@ -65,6 +65,7 @@ class ForwardTracker:
         # Backward and the optimizer show where a step is too, so compiled code is left alone
         # unless something in it is to be read.
         untraced = {selection.target for selection in planned.values()} <= {"parameter", "step"}
+        untraced = untraced and "pulse" not in planned
         self._running = {k: v for k, v in self._running.items() if k in self._catalog.models}
         for key, model in self._catalog.models.items():
             if (root := model.root) is None:

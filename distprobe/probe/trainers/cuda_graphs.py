@@ -90,10 +90,12 @@ class CudaGraphs(Adapter):
         self, original: Callable[..., None], graph: Any, *args: Any, **keys: Any
     ) -> None:
         original(graph, *args, **keys)
+        contents = self._contents[graph] = _Contents()
         CAPTURE.graphs.add(id(graph))
         CAPTURE.missed.clear()
-        contents = self._contents[graph] = _Contents()
+        # Closing the probe undoes these too, in case the capture never ends.
         undo = self._while_capturing.callback
+        undo(CAPTURE.graphs.discard, id(graph))
         undo(patch(torch.autograd, "backward", contents.backward))
         undo(patch(GradScaler, "scale", contents.scale))
         undo(patch(Optimizer, "zero_grad", contents.zero_grad))
@@ -102,10 +104,7 @@ class CudaGraphs(Adapter):
 
     def _capture_end(self, original: Callable[..., None], graph: Any) -> None:
         self._while_capturing.close()
-        try:
-            original(graph)
-        finally:
-            CAPTURE.graphs.discard(id(graph))
+        original(graph)
         if CAPTURE.missed and (contents := self._contents.get(graph)) is not None:
             whole_step = contents.has_backward and bool(contents.optimizers)
             self.events.graph_captured(contents.has_backward, whole_step)

@@ -95,6 +95,8 @@ class PlainTorch(Adapter):
             yield
         finally:
             self._in_backward = False
+        if not self._reported:
+            self.events.backward_ended()
 
     def _report_loss(self, loss: Tensor, inputs: list[Any] | None) -> None:
         # The product of a sound loss and a large scale can overflow, so the factor is read.

@@ -32,7 +32,9 @@ def job(**keys):
 
 def flushed(probe):
     """Have the writer's thread write what it can, as it does every few seconds."""
-    probe._session().output.writer.pause(None)
+    own = probe._session().output.writer
+    own.pause(None)
+    assert own._saved.wait(60)
 
 
 def describes(row, tensor):

@@ -19,7 +19,9 @@ WITH tensors AS NOT MATERIALIZED (
     ]) AS level
     FROM tensors JOIN series USING (era, kind, name, slot, first_rank)
 ), numbered AS MATERIALIZED (
-    SELECT *, row_number() OVER own AS turn, level - lag(level) OVER own AS rise
+    SELECT *, row_number() OVER own AS turn, level - lag(level) OVER own AS rise,
+        -- Where captured steps come in bursts, a tensor may have drifted far between two of them.
+        step - lag(step) OVER own > 10 * (lag(step) OVER own - lag(step, 2) OVER own) AS after_gap
     FROM levels WHERE level IS NOT NULL WINDOW own AS (PARTITION BY id, way ORDER BY step)
 ), history AS (
     -- Only a value that is far above the one before it can be far above them all.
@@ -29,7 +31,7 @@ WITH tensors AS NOT MATERIALIZED (
         min(past) FILTER (turn - before <= 6) AS latest_low
     FROM (SELECT id, way, turn AS before, level AS past FROM numbered) JOIN (
         SELECT *, unnest(range(turn - 20, turn)) AS before
-        FROM numbered WHERE turn > 3 AND rise >= greatest(0, ln($factor))
+        FROM numbered WHERE turn > 3 AND NOT after_gap AND rise >= greatest(0, ln($factor))
     ) USING (id, way, before)
     GROUP BY id, way, step, seq, is_local, l2, level
 ), alike AS (

@@ -2,7 +2,7 @@
 WITH steps AS (
     SELECT rank, step, min(epoch(time)) AS began, max(epoch(time)) AS ended,
         arg_max({kind: kind, name: name, slot: slot, call: call, first_rank: first_rank, seq: seq},
-            (kind NOT IN ('logged', 'saved_param', 'timing'), seq)) AS tensor
+            (kind NOT IN ('logged', 'saved_param', 'timing', 'pulse'), seq)) AS tensor
     FROM shards WHERE attempt = $attempt AND step >= $since GROUP BY rank, step
 ), paced AS (
     SELECT *, (lead(began) OVER later - began) / (lead(step) OVER later - step) AS duration

@@ -1,0 +1,7 @@
+# Preset: cheap enough for every step of a long job. The pulse and timing on every step, and
+# everything in health on the first steps and then ever more seldom.
+monitor:
+  steps: null
+  ranks: null
+  include: null
+  exclude: null
