@@ -22,8 +22,11 @@ from typing import NamedTuple
 
 from bench_tools import TOOLS, add_cache_flag, interpreter
 
-# The most that distprobe may add to the GPT's step, and the most of each peer's time it may take.
-OVERHEAD_TARGETS = {"default": 0.03, "idle": 0.003}
+# The most that distprobe may add to a model's step, and the most of each peer's time it may take.
+OVERHEAD_TARGETS = {
+    "gpt": {"default": 0.03, "idle": 0.003},
+    "llama": {"health": 0.08, "pulse": 0.02},
+}
 PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
 ROUNDS = {"llama": 20, "gpt": 10, "small": 40}
 WARM_UP = 2
@@ -171,11 +174,11 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def overhead(args: argparse.Namespace) -> bool:
-    costs, step, _ = race(["health", "default", "idle", "control"], args)
+    costs, step, _ = race(["health", "pulse", "default", "idle", "control"], args)
     rows, missed = [], False
     for tool, cost in costs.items():
         share = charged(cost, args.device) / step
-        target = OVERHEAD_TARGETS.get(tool) if args.model == "gpt" else None
+        target = OVERHEAD_TARGETS.get(args.model, {}).get(tool)
         missed |= (miss := target is not None and share > target)
         verdict = f"{target:.1%}{', missed' * miss}" if target else ""
         added = f"{cost.memory / 1e6:+.0f} MB"
