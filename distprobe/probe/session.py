@@ -66,8 +66,9 @@ class Session:
         self.rows = rows = RowSink(output, clock, catalog)
         self.forwards = ForwardTracker(catalog, clock, self.errors, self)
         self.losses = Losses(catalog, clock, rows, record, self.errors, settings.keys.log_backward)
-        self.pulse = Pulse(catalog, clock, output.recorder)
+        self.pulse = Pulse(catalog, clock, output.recorder, self.errors)
         self._read_gradients = self.errors.guarded("take the pulse", self.pulse.before_update)
+        self._end_pulse = self.errors.guarded("take the pulse", self.pulse.step_ended)
         self.progress = Progress(output, catalog, clock)
         self._context = Context(
             settings=settings,
@@ -241,6 +242,7 @@ class Session:
         """A backward pass is about to start from `loss`."""
         clock, catalog = self.clock, self.catalog
         clock.updated()
+        self.pulse.backward_starts()
         if not clock.running and catalog.models and self.losses.wanted:
             # No hook sees the forward pass of a compiled or scripted model.
             number = clock.next_number if clock.phase is Phase.ENDED else clock.step.number
@@ -328,7 +330,7 @@ class Session:
 
     def _end(self) -> None:
         self.forwards.step_ended()
-        self.pulse.step_ended()
+        self._end_pulse()
         self.losses.step_ended()
         self.catalog.rest(but=self._used)
         self.clock.end()
@@ -360,7 +362,7 @@ class Session:
                 self._leave()
             else:
                 # `stop_on_nan` may have ended the job in the middle of the update.
-                self.pulse.step_ended()
+                self._end_pulse()
                 self.losses.step_ended()
                 self.losses.write()
         finally:

@@ -66,6 +66,15 @@ def add_in_place(targets: list[Tensor], terms: list[Tensor]) -> None:
     torch._foreach_add_(targets, terms)
 
 
+def write_mark(tensor: Tensor) -> tuple[int, int, int] | None:
+    """What changes if the tensor is written to or freed, or its device turns to another stream."""
+    if tensor.is_inference():
+        return None
+    device = tensor.device
+    stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    return tensor._version, tensor.data_ptr(), stream
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

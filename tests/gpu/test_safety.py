@@ -141,6 +141,24 @@ def test_no_hook_synchronises_under_a_grad_scaler(tmp_path, keys):
     assert_describes(shards(tmp_path, step=3, name="loss")[0], loss.detach().cpu())
 
 
+def test_the_pulse_never_synchronises_and_places_a_nan(tmp_path):
+    model, optimizer = job(torch.optim.AdamW, fused=True, lr=1e-3)
+    inputs, norms = batch(0).to(DEVICE), []
+    model.layers[0].register_forward_hook(lambda _, __, y: y * (np.nan if number == 15 else 1))
+    with attach(model, optimizer, tmp_path, "monitor"):
+        try:
+            for number in range(16):
+                torch.cuda.set_sync_debug_mode("error" if number >= 12 else "default")
+                step(model, optimizer, inputs)
+                norms.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found = [row["l2"] for row in shards(tmp_path, kind="pulse", name="unclipped_grad")]
+    assert found[:15] == pytest.approx([norm.item() for norm in norms[:15]], rel=1e-5)
+    first = distprobe.open_run(tmp_path).diagnose().findings[0]
+    assert (first.rule, first.step, first.name) == ("non_finite", 15, "layers.0")
+
+
 @pytest.mark.parametrize("whole_step", [True, False])
 def test_a_capture_survives_the_writer_and_its_replays_are_read(tmp_path, whole_step):
     model, optimizer = job()

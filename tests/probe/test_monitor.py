@@ -83,6 +83,29 @@ def test_the_rows_of_an_event_are_those_that_the_probes_would_have_written(tmp_p
         np.testing.assert_allclose([r["l2"] for r in found], [r["l2"] for r in expected], 1e-6)
 
 
+@pytest.mark.parametrize("since", [0, 3])
+def test_an_output_that_the_job_changes_in_place_is_never_read_changed(tmp_path, recwarn, since):
+    model, sums = Toy(), [0.0] * 6
+
+    def add_up(module, args, output):
+        sums[step] += output.double().sum().item()
+
+    for block in model.layers:
+        block.register_forward_hook(add_up)
+    model.head.register_forward_pre_hook(lambda _, args: args[0].mul_(2) if step >= since else None)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with attach(model, optimizer, tmp_path, "pulse"):
+        for step in range(6):
+            model(batch(step)).square().mean().backward()
+            optimizer.step()
+    rows = shards(tmp_path, kind="pulse", name="activation")
+    lost = [since] if since else []
+    assert {row["step"]: row["mean"] * row["numel"] for row in rows} == pytest.approx(
+        {step: total for step, total in enumerate(sums) if step not in lost}
+    )
+    assert sum("read at once" in str(warning.message) for warning in recwarn) == len(lost)
+
+
 def test_frequent_spikes_are_rationed_and_a_nan_is_not(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(events, "BURST", 1)
     monkeypatch.setattr(events, "BEFORE", 4)

@@ -119,7 +119,7 @@ class Activations(Collector):
         if "activation" in wanted and not recomputed:
             context.rows.record("activation", items)
         if "pulse" in wanted and not recomputed:
-            context.pulse.outputs(items)
+            context.pulse.outputs(items, call.compiled)
         if "activation_grad" in wanted and not call.compiled:
             for (_, tensor), item in zip(tensors, items, strict=True):
                 if tensor.requires_grad:

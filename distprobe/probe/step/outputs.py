@@ -4,6 +4,7 @@ A launch for each would cost more than the reading itself. An output that waits 
 place, so none does until a whole step has shown that the job leaves them alone.
 """
 
+import torch
 from torch import Tensor
 
 from distprobe.probe import torch_private
@@ -18,11 +19,11 @@ MAX_WAITING_BYTES = 64 * 10**6
 
 
 class _Waiting:
-    """Outputs that are kept alive, each with its version counter and stream when it was made."""
+    """Outputs that are kept alive, each with its `write_mark` of when it was made."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
-        self.marks: list[tuple[int, int] | None] = []
+        self.marks: list[tuple[int, ...] | None] = []
         self.size = 0
 
 
@@ -34,7 +35,6 @@ class Outputs:
         self._waiting = _Waiting()
         # Whether outputs may wait. While it is None, they are read at once and watched as well.
         self._may_wait: bool | None = None
-        self._spoilt = False
 
     def __len__(self) -> int:
         return len(self._described)
@@ -63,12 +63,10 @@ class Outputs:
             return
         waiting, self._waiting = self._waiting, _Waiting()
         if list(map(torch_private.write_mark, waiting.tensors)) != waiting.marks:
-            self._spoilt, self._may_wait = bool(self._may_wait), False
+            self._may_wait = False
         elif self._may_wait:
-            self._spoilt = True
             with quietly():
                 self._meter.add([Piece(tensor) for tensor in waiting.tensors])
-            self._spoilt = False
 
     def take(self) -> tuple[list[Described], Readings] | None:
         """The outputs since the last call, or None if there are none or some could not be read."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.model.optimizers import inner_optimizers, setting
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import Recorder, quietly
@@ -20,6 +21,7 @@ from distprobe.probe.output.rows import Item
 from distprobe.probe.output.samples import KIND, OPTIONS, Described, Sample, Tensors
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock
+from distprobe.probe.step.outputs import Outputs
 from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
 from distprobe.probe.step.update import Storage
 from distprobe.stats import Meter, Piece
@@ -47,11 +49,12 @@ class _Trained:
 
 
 class Pulse:
-    def __init__(self, catalog: Catalog, clock: Clock, recorder: Recorder) -> None:
+    def __init__(
+        self, catalog: Catalog, clock: Clock, recorder: Recorder, errors: ErrorReporter
+    ) -> None:
         self._catalog, self._clock, self._recorder = catalog, clock, recorder
         self._trained: weakref.WeakKeyDictionary[Any, _Trained] = weakref.WeakKeyDictionary()
-        self._outputs: list[Described] = []
-        self._meter = Meter(OPTIONS)
+        self._outputs = Outputs(recorder.budget.device, errors)
         # By the id of the optimizer, the unclipped gradients that its next step will apply.
         self._unclipped: dict[int, Sample | None] = {}
         # The backward passes of this step, and of the one before.
@@ -60,22 +63,22 @@ class Pulse:
     def plan(self) -> None:
         self._trained.clear()
 
-    def outputs(self, items: Sequence[Item]) -> None:
+    def outputs(self, items: Sequence[Item], compiled: bool) -> None:
         if self._recorder.forked:
             return
-        floats = [(i, t) for i in items if (t := i.tensor) is not None and t.is_floating_point()]
-        with quietly():
-            self._meter.add([Piece(tensor) for _, tensor in floats])
-        self._outputs += [
-            Described(i.name, i.slot, i.module_type, t.dtype, t.shape, i.layout) for i, t in floats
-        ]
+        for name, tensor, layout, slot, kind, *_ in items:
+            if tensor is not None and tensor.is_floating_point():
+                described = Described(name, slot, kind, tensor.dtype, tensor.shape, layout)
+                self._outputs.add(described, tensor, compiled)
         if len(self._outputs) >= _MAX_OUTPUTS:
             self._submit_outputs()
 
+    def backward_starts(self) -> None:
+        self._outputs.read_waiting()
+
     def _submit_outputs(self) -> None:
-        items, self._outputs = self._outputs, []
-        if items:
-            tensors, readings = Tensors(items), self._meter.take()
+        if (taken := self._outputs.take()) is not None:
+            tensors, readings = Tensors(taken[0]), taken[1]
             self._submit(Sample(self._clock.step, "activation", time.time(), tensors, readings))
 
     def _submit(self, sample: Sample) -> None:

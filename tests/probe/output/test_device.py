@@ -80,6 +80,27 @@ def test_no_hook_waits_and_late_rows_are_right(gpu, tmp_path, keys):
                 assert (row["loss_scale"], row["lr"]) == (64 << step, 0.125)
 
 
+def test_the_pulse_takes_three_launches_a_step_and_waits_for_nothing(gpu, tmp_path):
+    model = Toy(depth=4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(2.0**-10))
+    scaler, norms = torch.amp.GradScaler("cpu", init_scale=64), []
+    with attach(model, optimizer, tmp_path, "pulse") as probe:
+        for step in range(3):
+            before = gpu.n_launches
+            scaler.scale(model(batch(step)).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            norms.append(torch.cat([g.flatten() for g in gradients(model).values()]).norm().item())
+            optimizer.zero_grad()
+        # The outputs, the gradients and the loss.
+        assert gpu.n_launches - before == 3
+        flushed(probe)
+        gpu.keep_up()
+    rows = shards(tmp_path, kind="pulse", name="unclipped_grad")
+    assert [row["l2"] for row in rows] == pytest.approx(norms, rel=1e-5)
+    assert {(row["loss_scale"], row["lr"]) for row in rows} == {(64, 2.0**-10)}
+
+
 def test_a_copy_is_not_read_until_all_of_it_has_arrived(gpu):
     pending = transfer.to_host(torch.arange(6, dtype=torch.float64))
     gpu.run(at_most=1)
