@@ -51,6 +51,12 @@ def _factor(key: str, value: Any) -> float:
     return float(value)
 
 
+def _stall_seconds(key: str, value: Any) -> float:
+    if (seconds := configured(float, value, key)) != 0 and seconds < 0.1:
+        raise ConfigError(f"{key} is {value!r}; it takes at least 0.1, or 0 to turn it off")
+    return seconds
+
+
 def _key(default: Any, about: str) -> Any:
     return field(default=default, metadata={"about": about})
 
@@ -91,6 +97,9 @@ class AttachConfig:
     stop_on_nan: bool = _key(
         False, "end the job before the optimizer applies a non-finite gradient"
     )
+    stall_seconds: Annotated[float, _stall_seconds] = _key(
+        30.0, "write the stacks after so long with no progress; 0 turns it off"
+    )
     # How a trainer that shards by hand has laid the model out. The probe checks these.
     dp_group: Any = _key(None, "a size, [[0,2],[1,3]], or a function's dotted name")
     tp_group: Any = _key(None, "written as dp_group is")
@@ -124,6 +133,7 @@ class AttachKeys(TypedDict, total=False):
     flight_after: int
     flight_spike: float
     stop_on_nan: bool
+    stall_seconds: float
     dp_group: Any
     tp_group: Any
     shard_dims: Mapping[str, int | tuple[int, int]] | None

@@ -77,6 +77,8 @@ class RankRecord:
     unfinished_saves: list[str] = field(default_factory=list)
     # True if the job only ran inference, so that each step is one forward pass.
     inference: bool = False
+    # The least pause after which the rank writes its stacks, or None if it writes none.
+    stall_seconds: float | None = None
     rows_written: int = 0
     rows_dropped: int = 0
     # The size of the shards that hold those rows.

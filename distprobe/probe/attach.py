@@ -118,6 +118,8 @@ class Probe:
             output = self._open_output()
             session = Session(self._settings, output, self._registry, self._discovers)
             self._journal = Journal(session)
+            if seconds := self._settings.keys.stall_seconds:
+                session.progress.watch_for_stalls(seconds)
             self._link.started(session)
             if not self._closed:
                 self._adapters.append(PlainTorch(self._link, len(ADAPTERS)))
@@ -203,6 +205,7 @@ class Probe:
         session, status = self._session(), "finished" if error is None else "failed"
         quiet = quiet or isinstance(error, ConfigError)
         try:
+            session.progress.stop_watching(error)
             session.close(warn=status == "finished")
             if silence and status == "finished":
                 session.errors.warn("silence", silence)
@@ -274,9 +277,9 @@ def attach(
     The other keys are `run_dir`, `steps`, `ranks`, `include`, `exclude`, `start_step`,
     `histogram`, `sketch`, `bounds`, `merge`, `list_names`, `msprobe_config`, `on_error`,
     `tensors_budget`, `device_budget`, `disk_budget`, `flight`, `flight_after`, `flight_spike`,
-    `stop_on_nan`, `log_backward` and `config`, and for trainers that shard by hand `dp_group`,
-    `tp_group`, `shard_dims` and `first_rank`. A wrong one raises `ConfigError`, before anything is
-    hooked or written.
+    `stop_on_nan`, `stall_seconds`, `log_backward` and `config`, and for trainers that shard by hand
+    `dp_group`, `tp_group`, `shard_dims` and `first_rank`. A wrong one raises `ConfigError`, before
+    anything is hooked or written.
     """
     settings = parse_settings(probes=probes, **keys)
     check_msprobe_dump(settings)

@@ -26,11 +26,14 @@ def traceback_text(error: BaseException) -> str:
     return text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
+def cause_of(error: BaseException) -> BaseException:
+    """Hydra and mp.spawn catch the job's exception, and then call sys.exit(1)."""
+    return error.__context__ or error if isinstance(error, SystemExit) else error
+
+
 def exception_texts(error: BaseException) -> tuple[str, str]:
     """The type and message of the exception that ended a job, and its whole traceback."""
-    # Hydra and mp.spawn catch the job's exception, and then call sys.exit(1).
-    cause = error.__context__ or error if isinstance(error, SystemExit) else error
-    summary = "".join(traceback.format_exception_only(cause)).strip()
+    summary = "".join(traceback.format_exception_only(cause_of(error))).strip()
     return summary[: _MAX_TRACEBACK_CHARACTERS // 4], traceback_text(error)
 
 

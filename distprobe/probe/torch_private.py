@@ -1,10 +1,11 @@
 """Every use of a private torch name. The tests check each against the installed torch."""
 
+import pickle
 import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -325,6 +326,45 @@ def has_unscaled(scaler: Any, optimizer: Any) -> bool:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def flight_recorder_entries(nccl: bool) -> list[dict[str, Any]]:
+    """This process's recent collectives, oldest first. Only this form of the dump has stacks."""
+    module = getattr(torch._C, "_distributed_c10d", None)
+    names = ["_dump_fr_trace", *["_dump_nccl_trace"] * nccl]
+    dumps = [getattr(module, name)(True, True, False) for name in names if hasattr(module, name)]
+    entries = [entry for dump in dumps for entry in pickle.loads(dump).get("entries", ())]
+    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+
+
+def _groups() -> dict[Any, str]:
+    world = loaded("torch.distributed.distributed_c10d", "_world")
+    return dict(world.pg_names) if world else {}
+
+
+def group_ranks() -> dict[str, list[int]]:
+    """The global ranks in each of this rank's process groups, by the group's name."""
+    world = loaded("torch.distributed.distributed_c10d", "_world")
+    return {name: list(world.pg_group_ranks.get(group, ())) for group, name in _groups().items()}
+
+
+def group_timeouts() -> list[float]:
+    """The seconds after which a collective fails, for each group and backend that says so."""
+    timeouts = []
+    for group in _groups():
+        with suppress(AttributeError, RuntimeError):
+            timeouts += [group._get_backend(each).options._timeout for each in group._device_types]
+    return [timeout.total_seconds() for timeout in timeouts if timeout]
+
+
+def reduced_parameters(ddp: Any) -> list[Tensor]:
+    """The parameters that DDP reduces, in the order in which its errors number them."""
+    return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+
+
+def module_of_frame(frame: FrameType) -> Any:
+    """The module that this frame calls, if it is the frame of a module's call."""
+    return frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
 
 
 def local_tensor(dtensor: Any) -> Tensor:

@@ -20,6 +20,18 @@ def _fixed_batch(trainer):
     trainer.batch = lambda step, micro: batch
 
 
+def _uneven_batches(trainer):
+    """Each rank's batch has from 8 to 512 samples, drawn anew at every step."""
+
+    def batch(step, micro):
+        generator = torch.Generator().manual_seed(step * trainer.dp_size + trainer.dp_rank)
+        return trainer.job.task.sample(
+            generator, int(torch.randint(8, 513, (), generator=generator))
+        )
+
+    trainer.batch = batch
+
+
 def _unfreeze_later(trainer):
     first = trainer.module.blocks[0]
     trainer.before_step = lambda: first.requires_grad_(trainer.step >= 7)
@@ -59,6 +71,7 @@ HEALTHY = {
     "sparse_selection": Job(
         GPT, steps=40, attach={"steps": "0-:5", "ranks": "1,3", "sketch": 0, "histogram": False}
     ),
+    "uneven_batches": Job(MLP, plant=_uneven_batches, steps=40, attach={"probes": "timing"}),
     # These run until the model has learnt its task, when gradients are small and erratic.
     "long_memorising": Job(MLP, epoch=4, lr=1e-2, steps=400),
     "long_fp16_resumed": Job(

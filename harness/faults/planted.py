@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from distprobe.probe.output import writer
 from harness.faults.healthy import MOMENTUM, to_bfloat16
@@ -232,6 +233,68 @@ def _hang(trainer):
     _changed_output("layers.1.0", stick, [1])(trainer)
 
 
+def _sleep(seconds):
+    """Longer on a busy machine, so that it stays a large share of a step."""
+    time.sleep(seconds * max(1, os.getloadavg()[0] / os.cpu_count()))
+
+
+def _slow_module(trainer):
+    _changed_output("layers.1", lambda x: _sleep(0.06) or x, [2], lasting=True)(trainer)
+
+
+def _slow_batches(ranks):
+    return _changed_batch(lambda x: _sleep(0.06) or x, ranks, lasting=True)
+
+
+def _loader_for_every_rank(trainer):
+    def collate(_, clean=trainer.batch):
+        _sleep(0.06)
+        return clean(trainer.step, 0)
+
+    batches = iter(DataLoader(range(trainer.job.steps), collate_fn=collate))
+    trainer.batch = lambda step, micro: next(batches)
+
+
+def _longer_batches(trainer):
+    """Rank 3 gets four times the samples, and each sample takes its time."""
+
+    def batch(step, micro, clean=trainer.batch):
+        parts = [clean(step + 100 * n, micro) for n in range(4 if trainer.rank == 3 else 1)]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    trainer.batch = batch
+    _changed_output("layers.1", lambda x: _sleep(len(x) / 400) or x, EVERY_RANK, True)(trainer)
+
+
+def _keep_losses(trainer):
+    """Rank 1 keeps each loss, whose graph holds a table that its last function looked at."""
+    kept = []
+
+    class Weighted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, loss):
+            ctx.table = torch.ones(1_500_000 if trainer.rank == 1 else 1)
+            return loss.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def scale(loss):
+        kept.append(Weighted.apply(loss))
+        return kept[-1] if trainer.rank == 1 else kept.pop()
+
+    trainer.scaler.scale = scale
+
+
+def _layers_as_blocks(trainer):
+    """Each layer becomes a unit of FSDP, whose all-gathers even out the ranks' forward passes."""
+    vars(trainer.module)["blocks"] = list(trainer.module.layers)
+
+
+_TIMED = {"steps": 26, "attach": {"probes": "timing"}}
+# A rank may be late by chance in the steps just before its fault begins.
+_ABOUT_AT = range(AT - 2, AT + 3)
 _FP16 = {"autocast": torch.float16}
 
 PLANTED = {
@@ -490,5 +553,26 @@ PLANTED = {
         Expected("missing_rank", AT, (1,), "activation", "layers.0"),
         plant=_hang,
         fatal=True,
+    ),
+    **{
+        f"{name}_{layout}": Job(MLP, Expected(*expected, None, None), plant=plant, **settings)
+        for layout in ("ddp", "fsdp")
+        for settings in [{"layout": layout, **_TIMED, "prepare": _layers_as_blocks}]
+        for name, plant, expected in (
+            ("slow_module", _slow_module, ("slow_rank", _ABOUT_AT, (2,))),
+            ("slow_rank_loader", _slow_batches([1]), ("slow_rank", _ABOUT_AT, (1,))),
+            # The rule judges the last three quarters of the steps.
+            ("leak", _keep_losses, ("memory_growth", 6, (1,))),
+        )
+    },
+    "longer_batches": Job(
+        MLP, Expected("slow_rank", _ABOUT_AT, (3,), None, None), plant=_longer_batches, **_TIMED
+    ),
+    # The first step's wait is not timed.
+    "slow_loader": Job(
+        MLP,
+        Expected("slow_loader", range(1, 4), EVERY_RANK, None, None),
+        plant=_loader_for_every_rank,
+        **_TIMED,
     ),
 }

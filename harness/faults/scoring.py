@@ -16,6 +16,8 @@ from harness.faults.training import WORLD_SIZE, train
 from harness.ranks import run_ranks
 
 JOBS = HEALTHY | PLANTED
+# A healthy job must not even be warned of these.
+_TIME_AND_MEMORY = ("slow_rank", "slow_loader", "memory_growth", "missing_rank")
 
 
 def _train_all(names, root, attach):
@@ -60,7 +62,8 @@ def misses(job, diagnosis):
     if diagnosis.failed:
         return [f"{each.rule} failed: {each.error}" for each in diagnosis.failed]
     if expected is None:
-        return [f"false error {each.rule}" for each in findings if each.severity == "error"]
+        wrong = (f for f in findings if f.severity == "error" or f.rule in _TIME_AND_MEMORY)
+        return [f"false {each.severity} {each.rule}: {each.message}" for each in wrong]
     if not findings:
         return ["no finding"]
     first = findings[0]

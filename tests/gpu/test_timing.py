@@ -120,7 +120,7 @@ def _captured(run_dir, probed):
         model(batch).square().mean().backward()
         optimizer.step()
 
-    probe = probed and attach(model, optimizer, run_dir, "timing")
+    probe = probed and attach(model, optimizer, run_dir, "timing", stall_seconds=1)
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -143,7 +143,9 @@ def test_a_step_can_be_captured_in_a_cuda_graph(tmp_path):
     assert alone(_captured, tmp_path, True) == alone(_captured, tmp_path, False)
     rows = rows_of(tmp_path)
     timed = [row["step"] for row in rows if row["backward_seconds"] is not None]
-    assert len(rows) == 7 and 3 not in timed and {1, 2, 5, 6} <= set(timed), rows
+    assert len(rows) == 9 and timed == [0, 1, 2, 6, 7, 8], rows
+    # A replay is a step whose phases cannot be told apart.
+    assert all(row["step_seconds"] for row in rows[4:6]), rows
 
 
 def _asserting(run_dir):

@@ -10,6 +10,8 @@ from distprobe.analysis.diagnose.ranks.missing import MISSING_RANK
 from distprobe.analysis.diagnose.ranks.outliers import OUTLIER_RANK
 from distprobe.analysis.diagnose.ranks.reduction import BAD_REDUCTION, STALE_GRADS
 from distprobe.analysis.diagnose.ranks.replicas import REPLICA_DRIFT, UNSYNCED_GRADS
+from distprobe.analysis.diagnose.resources.memory import MEMORY_GROWTH
+from distprobe.analysis.diagnose.resources.speed import SLOW_LOADER, SLOW_RANK
 from distprobe.analysis.diagnose.restarts.checkpoints import CHECKPOINT_MISMATCH, UNCHECKED_WEIGHTS
 from distprobe.analysis.diagnose.restarts.resume import BAD_RESUME
 from distprobe.analysis.diagnose.training.data import DUPLICATE_DATA, REPLAYED_DATA
@@ -38,4 +40,7 @@ RULES: tuple[Rule, ...] = (
     NO_GRADIENT,
     IDENTICAL_INIT,
     UNCHECKED_WEIGHTS,
+    MEMORY_GROWTH,
+    SLOW_RANK,
+    SLOW_LOADER,
 )

@@ -15,6 +15,21 @@ def on_ranks(ranks: Iterable[int | None] | None) -> str:
     return f" on {numbered('rank', known)}" if known else ""
 
 
+def duration(seconds: float) -> str:
+    """`35 ms`, `4.2 s`, `12 min`, `3.5 h` or `20 days`."""
+    for unit, size, limit in (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 2e5)):
+        if seconds < limit:
+            return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}"
+    return f"{seconds / 86400:,.0f} days"
+
+
+def size(n_bytes: float) -> str:
+    """`512 B`, `4.2 MB` or `31 GB`."""
+    power = sum(n_bytes >= 1000**n for n in (1, 2, 3, 4))
+    number = n_bytes / 1000**power
+    return f"{number:.{1 if power and number < 10 else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def likewise(rows: Sequence[Row]) -> str:
     """A line that names the tensors after the first, or nothing if there are none."""
     names = list(dict.fromkeys(row["name"] for row in rows))[1:]

@@ -40,7 +40,8 @@ def _watch(receiver: socket.socket) -> None:
             if sender > 0:
                 os.kill(sender, signal.SIGKILL)
     try:
-        for callback in list(_callbacks):
+        # Newest first, so that the stacks are read before the rows' slower write.
+        for callback in _callbacks[::-1]:
             callback()
     finally:
         _callbacks.clear()

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from distprobe.probe.graph_capture import CAPTURE
+
 
 class StepClock(Protocol):
     def follow_stream(self) -> None:
@@ -49,21 +51,19 @@ class CudaClock:
     capture of a CUDA graph. It makes no call during a capture, and none after CUDA has raised.
     """
 
-    def __init__(
-        self, device: torch.device, capturing: Callable[[], bool], failed: Callable[[str], None]
-    ) -> None:
+    def __init__(self, device: torch.device, failed: Callable[[str], None]) -> None:
         self.device = device
-        self._capturing, self._failed = capturing, failed
+        self._failed = failed
         self._broken = False
         self._stream: Any = None
         self._spare: list[Any] = []
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, or None if CUDA must not be called now."""
-        if self._broken or self._capturing():
+        if self._broken or CAPTURE.graphs:
             return None
         try:
-            # Native code can begin a capture that `capturing` has not heard of.
+            # Native code can begin a capture that `CAPTURE` has not heard of.
             return None if torch.cuda.is_current_stream_capturing() else function(*args)
         except RuntimeError as error:
             # After a device-side assert every call raises. The job's own next call reports it.

@@ -16,7 +16,7 @@ class Position:
     moved: float = field(default_factory=time.monotonic)
     # The seconds that the latest steps took.
     durations: deque[float] = field(default_factory=lambda: deque(maxlen=16))
-    # How many CUDA graphs are being captured.
-    n_captures: int = 0
+    # The ids of the FSDP2 units that have run in this step.
+    units: deque[int] = field(default_factory=lambda: deque(maxlen=1000))
     # The phase and the line of the user's code at which the watchdog last found the thread.
     sampled: tuple[str, str] | None = None

@@ -65,7 +65,9 @@ class HostUse:
 
     def columns(self) -> dict[str, float]:
         """The memory now, and the wait for a core since the last call or `restart`."""
-        columns: dict[str, float] = {"host_bytes": self._process.memory_info().rss}
+        memory = self._process.memory_info()
+        # The pages of a memory-mapped data set pile up as it is read, and are no leak.
+        columns: dict[str, float] = {"host_bytes": memory.rss - getattr(memory, "shared", 0)}
         if (now := time.monotonic()) - self._free_read >= _FREE_INTERVAL:
             self._free_read, columns["host_free_bytes"] = now, _free_host_bytes()
         before, self._queued = self._queued, self._queued_seconds()

@@ -49,9 +49,9 @@ class Timeline:
             self._hid_forward |= not self._saw_forward
             for n in range(self._since, len(self._labels)):
                 self._labels[n] = phase if self._labels[n] == "data" else self._labels[n]
-        if phase == "forward":
-            self._saw_forward = True
+        if phase == "forward" or not self._saw_forward:
             self.clock.follow_stream()
+        self._saw_forward |= phase == "forward"
         self.phase, self._interrupted, self._evaluated_from = phase, False, -1
         self._since = len(self._labels)
         self._add(phase)

@@ -68,12 +68,9 @@ class Timing:
             return
         self.timeline = self._clock = None
         if device.type == "cuda":
-            self._clock = CudaClock(device, self._capturing, self._cuda_failed)
+            self._clock = CudaClock(device, self._cuda_failed)
         else:
             self._errors.warn("timing device", f"timing has no clock for {device.type} devices")
-
-    def _capturing(self) -> bool:
-        return self._position.n_captures > 0
 
     def _cuda_failed(self, reason: str) -> None:
         self._errors.warn("timing cuda", f"timing stops using the GPU, which reports: {reason}")

@@ -9,14 +9,21 @@ from typing import Any
 
 import torch
 
+from distprobe.format.errors import ConfigError
 from distprobe.probe import torch_private
+from distprobe.probe.errors import cause_of
 from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, Wanted, arguments
 from distprobe.probe.output.rank import RankOutput
-from distprobe.probe.patching import patch
+from distprobe.probe.patching import patch, patch_on_import
 from distprobe.probe.progress.position import Position
+from distprobe.probe.progress.snapshot import Snapshots
 from distprobe.probe.progress.timing import KIND, Timing
+from distprobe.probe.progress.waits import FSDP2
+from distprobe.probe.progress.watchdog import Watchdog
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock
+
+_NO_UNITS = "with this release of torch, a hang's finding cannot name a skipped FSDP2 unit"
 
 
 class Progress:
@@ -26,6 +33,7 @@ class Progress:
         self._output, self._catalog, self._clock = output, catalog, clock
         self.position = Position()
         self._timing: Timing | None = None
+        self._watchdog: Watchdog | None = None
         self._ended: float | None = None
         self._hooks = HookSet()
         # The models that have trained in training mode, so that eval mode means evaluation.
@@ -36,13 +44,28 @@ class Progress:
         self.enter = self._guarded(self._enter)
         self.step_ended = self._guarded(self._step_ended)
         self._installed = ExitStack()
-        for owner, name, around in (
-            (torch.autograd, "backward", self._backward),
-            (torch.cuda.CUDAGraph, "capture_begin", self._capture_begin),
-            (torch.cuda.CUDAGraph, "capture_end", self._capture_end),
-            (torch.cuda.CUDAGraph, "replay", self._replay),
-        ):
-            self._installed.callback(patch(owner, name, around))
+        self._installed.callback(patch(torch.autograd, "backward", self._backward))
+        self._installed.callback(patch(torch.cuda.CUDAGraph, "replay", self._replay))
+
+    def watch_for_stalls(self, seconds: float) -> None:
+        output = self._output
+        snapshots = Snapshots(self.position, self._catalog, self._clock, output.errors)
+        self._watchdog = Watchdog(output, self.position, snapshots, seconds)
+        if output.launch.world_size > 1:
+            missing = partial(output.errors.warn, message=_NO_UNITS)
+            self._installed.callback(patch_on_import(f"{FSDP2}.pre_forward", self._unit, missing))
+
+    def stop_watching(self, error: BaseException | None) -> None:
+        """The probe closes, because of `error` if there is one."""
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is not None:
+            # A single rank's record has the traceback, and nobody waits for it.
+            shared = self._output.launch.world_size > 1 and not isinstance(error, ConfigError)
+            watchdog.close(cause_of(error) if shared and error is not None else None)
+
+    def _unit(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.position.units.extend(map(id, args[1:2]))
+        return original(*args, **kwargs)
 
     def plan(self) -> None:
         """The models or the selection have changed."""
@@ -51,6 +74,8 @@ class Progress:
             self._timing.plan()
         else:
             self._stop_timing()
+        if self._watchdog is not None:
+            self._watchdog.samples_lines = self._timing is not None
         hooks: Wanted = {}
         for key, model in self._catalog.models.items():
             # A wrapper's hooks run even if the model inside it is compiled.
@@ -129,25 +154,12 @@ class Progress:
         if self._ended is not None:
             position.durations.append(now - self._ended)
         position.phase, position.moved, self._ended = "data", now, now
+        position.units.clear()
         if self._timing is not None:
             self._timing.step_ended(self._clock.step, self._clock.next_number)
 
-    def _capture_begin(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.position.n_captures += 1
-        try:
-            return original(*args, **kwargs)
-        except BaseException:
-            self.position.n_captures -= 1
-            raise
-
-    def _capture_end(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self.position.n_captures = max(0, self.position.n_captures - 1)
-
     def _replay(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # A job that replays its whole step runs no hook.
+        # No hook runs in a replay, as of an evaluation.
         self.position.moved = time.monotonic()
         return original(*args, **kwargs)
 
@@ -159,4 +171,7 @@ class Progress:
     def close(self) -> None:
         self._hooks.renew({})
         self._installed.close()
-        self._guarded(self._stop_timing)()
+        try:
+            self._stop_timing()
+        except Exception as error:
+            self._output.errors.report("time a step", error)

@@ -16,14 +16,14 @@ _COLLECTIVES = (
     *("alltoall", "alltoall_base", "all_to_all_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
 )
-_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
+FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 # These wait in native code, or make the current stream wait for another.
 _OTHER_WAITS = (
     "torch.nn.parallel.distributed:DistributedDataParallel._distributed_broadcast_coalesced",
     "torch.distributed._functional_collectives:AsyncCollectiveTensor.trigger_wait",
     "torch.distributed._functional_collectives:AsyncCollectiveTensor.wait",
-    f"{_FSDP2}.wait_for_unshard",
-    f"{_FSDP2}.post_backward",
+    f"{FSDP2}.wait_for_unshard",
+    f"{FSDP2}.post_backward",
 )
 
 

@@ -17,6 +17,7 @@ from harness.faults.scoring import JOBS, capture, misses
 # These take long and add little to the others. The script runs them.
 LEFT_OUT = {"gpt_ddp", "warm_up_and_decay", "unfrozen_later", "bf16_autocast", "long_gpt_cosine"}
 LEFT_OUT |= {"no_zero_grad_clipped", "bad_labels", "faulty_rank", "layers_share_seed"}
+LEFT_OUT |= {"slow_module_ddp", "slow_rank_loader_fsdp", "leak_fsdp"}
 PLANTED = {name: job for name, job in JOBS.items() if job.expected and name not in LEFT_OUT}
 HEALTHY = [name for name, job in JOBS.items() if not job.expected and name not in LEFT_OUT]
 
@@ -93,10 +94,27 @@ def test_what_follows_from_a_fault_is_folded_under_it(folder_of, name, consequen
     assert consequence in [each.rule for each in only.consequences]
 
 
-def test_a_hang_gives_every_ranks_last_step_and_tensor(folder_of):
+def test_a_hang_gives_every_ranks_stack_and_last_tensor(folder_of):
     evidence = diagnosed(folder_of("hung_rank"))[1].findings[0].evidence
-    assert evidence[0] == "rank 1 (terminated): step 8, the output of layers.0"
-    assert "): step 8, the unreduced gradient of layers.0.0." in evidence[1]
+    assert evidence[0].startswith("rank 1: step 8, in the forward pass of layers.1.0: ")
+    assert evidence[0].endswith(" in stick")
+    assert "rank 1 (terminated): step 8, the output of layers.0" in evidence
+    assert any("): step 8, the unreduced gradient of layers.0.0." in line for line in evidence)
+
+
+@pytest.mark.parametrize(
+    ("name", "phrases"),
+    [
+        ("slow_module_fsdp", ["is slow in the forward pass, at planted.py:", "in _sleep"]),
+        ("slow_rank_loader_ddp", ["is slow between steps", "in _sleep"]),
+        ("longer_batches", ["only has longer batches, 32 samples against 8"]),
+        ("slow_loader", ["waiting for its data loader", "in _sleep"]),
+        ("leak_ddp", ["host memory of rank 1 grows by 6.", " MB a step", "loss tensor is kept"]),
+    ],
+)
+def test_a_finding_about_time_or_memory_names_the_cause(folder_of, name, phrases):
+    (only,) = diagnosed(folder_of(name))[1].findings
+    assert [phrase for phrase in phrases if phrase not in only.message + only.causes[0]] == []
 
 
 def test_the_printed_command_runs(folder_of, capsys):

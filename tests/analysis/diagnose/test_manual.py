@@ -24,6 +24,7 @@ INCIDENTAL = {
     "ranks/missing": {6},
     "ranks/outliers": {1e-300},
     "ranks/reduction": {65, 1e-300, 1e-9, 1e-6},
+    "resources/memory": {86400},
     "restarts/resume": {1e-9},
 }
 # A rule's module, and the one that it has to itself.

@@ -1,5 +1,7 @@
 """The timing probe on the host's clock. The clock is faked, so that every time is exact."""
 
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -7,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from distprobe.probe.graph_capture import CAPTURE
 from distprobe.probe.progress import clocks
 from distprobe.probe.progress.resources import cgroup_room
 from tests.probe.jobs import attach, shards
@@ -95,7 +98,8 @@ def test_memory_and_kept_losses_are_counted(tmp_path):
             kept += [model(tokens()), torch.ones(10_000_000)]
             kept[-2].backward()
             optimizer.step()
-            resident.append(psutil.Process().memory_info().rss)
+            status = Path("/proc/self/status").read_text()
+            resident.append(1024 * int(re.findall(r"RssAnon:\s*(\d+)", status)[0]))
     rows = shards(tmp_path)
     assert [row["host_bytes"] for row in rows] == pytest.approx(resident, abs=10e6)
     assert [row["live_losses"] for row in rows] == [1, 2, 3]
@@ -136,8 +140,6 @@ class FakeCuda:
         monkeypatch.setattr(torch.cuda, "Event", Event)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: self.call("stream"))
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.call(False))
-        for name in ("capture_begin", "capture_end"):
-            monkeypatch.setattr(torch.cuda.CUDAGraph, name, lambda _: None)
         timing = "distprobe.probe.progress.timing"
         monkeypatch.setattr(f"{timing}.device_columns", lambda _: self.call({"device_bytes": 7}))
 
@@ -166,9 +168,9 @@ def test_a_device_is_read_late_and_left_alone_in_a_capture_and_after_an_error(
         probe._session().progress._timing._runs_on(torch.device("cuda"))
         step(), step(), step()
         cuda.done, before = cuda.queued, cuda.n_calls
-        torch.cuda.CUDAGraph.capture_begin(None)
-        step()
-        torch.cuda.CUDAGraph.capture_end(None)
+        with monkeypatch.context() as capturing:
+            capturing.setattr(CAPTURE, "graphs", {0})
+            step()
         assert cuda.n_calls == before
         step(), step()
         cuda.done = cuda.queued
@@ -178,5 +180,5 @@ def test_a_device_is_read_late_and_left_alone_in_a_capture_and_after_an_error(
             step(), step()
         assert cuda.n_calls == before + 1
     rows = shards(tmp_path)
-    assert [row["backward_seconds"] for row in rows] == [2, 2, 2, None, 2, 2, None, None, None]
-    assert [row["device_bytes"] for row in rows] == [7, 7, 7, None, 7, 7, 7, None, None]
+    assert [row["backward_seconds"] for row in rows] == [2, 2, 2, 2, 2, None, None, None]
+    assert [row["device_bytes"] for row in rows] == [7, 7, 7, 7, 7, 7, None, None]

@@ -8,9 +8,20 @@ from statistics import median
 from distprobe.analysis.coverage import Coverage
 from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.ranks.progress import LastSeen, laggards, last_seen, places
+from distprobe.analysis.diagnose.ranks.progress import (
+    LastSeen,
+    fallen_silent,
+    laggards,
+    last_seen,
+    places,
+    states,
+)
+from distprobe.analysis.diagnose.stalls.stopped import Stopped, read_stopped, stack_lines
+from distprobe.analysis.diagnose.stalls.verdict import LEAST_STALL, Verdict, explain, never_arrived
+from distprobe.analysis.diagnose.wording import duration
 from distprobe.format.attempts import RankRecord
-from distprobe.format.wording import numbered
+from distprobe.format.stalls.dumps import dumps_path
+from distprobe.format.wording import as_argument, numbered
 
 _KILLED = "it was killed: out of memory, a lost node, a crash in native code; see its log and dmesg"
 _STUCK = (
@@ -19,7 +30,11 @@ _STUCK = (
 )
 # What can become of a rank, and why.
 _FATES = {
-    "died": (_KILLED, "it left through os._exit, and so never closed its probe"),
+    "died": (
+        _KILLED,
+        "it left through os._exit, and so never closed its probe",
+        "gloo aborted it, because it gave a collective a smaller tensor than the others did",
+    ),
     "hung": _STUCK,
     "hung or died": (*_STUCK, _KILLED),
     "is keeping the others waiting": ("it is evaluating or saving", *_STUCK),
@@ -32,8 +47,8 @@ _FATES = {
     ),
     "wrote rows that are not in the run": ("its shards were deleted, or are on another node",),
 }
-# However fast the steps are, a shorter pause is no stall: once the job has ended, and until then.
-_LEAST_STALL, _LEAST_LIVE_STALL = 2.0, 5.0
+# While the job runs, a shorter pause in its rows is no stall, however fast the steps are.
+_LEAST_LIVE_STALL = 5.0
 
 
 def _stalled(ranks: Sequence[LastSeen], limits: Limits, least: float) -> bool:
@@ -48,8 +63,10 @@ def _stalled(ranks: Sequence[LastSeen], limits: Limits, least: float) -> bool:
     return idle > max(least, limits["stall"] * pace)
 
 
-def _blame(ranks: Sequence[LastSeen], limits: Limits) -> tuple[Sequence[LastSeen], str, bool]:
-    """The ranks to blame, their fate, and whether that is certain."""
+def _blame(
+    ranks: Sequence[LastSeen], stopped: Sequence[Stopped], limits: Limits
+) -> tuple[Sequence[LastSeen], str, bool]:
+    """The ranks to blame, their fate, and whether that is certain, when no stack shows a hang."""
     state = defaultdict(list)
     for each in ranks:
         state[each.state].append(each)
@@ -59,16 +76,24 @@ def _blame(ranks: Sequence[LastSeen], limits: Limits) -> tuple[Sequence[LastSeen
         return state["missing"], "left no record and no rows", broken
     behind = laggards(ranks)
     behind = behind if len(behind) < len(ranks) else []
+    dumped, waiting = {s.rank for s in stopped}, {s.rank for s in stopped if s.waits}
+    # Rows can only guess at a hang, so they do not overrule a rank that would have reported one.
+    reports = all(
+        each.rank.rank in dumped if broken else each.rank.record and each.rank.record.stall_seconds
+        for each in behind
+    )
     if behind and all(each.state == "finished" for each in behind):
         # DDP's join lets ranks end early, so only what became of the others makes it a fault.
-        if failed or (broken and _stalled(ranks, limits, _LEAST_STALL)):
+        if failed or (broken and _stalled(ranks, limits, LEAST_STALL)):
             return behind, "ended before the others", True
-    elif behind and _stalled(ranks, limits, _LEAST_STALL if broken else _LEAST_LIVE_STALL):
+    elif not reports and _stalled(ranks, limits, LEAST_STALL if broken else _LEAST_LIVE_STALL):
         return behind, "hung" if broken else "is keeping the others waiting", broken
     if state["dead"]:
         return state["dead"], "died", True
+    if raised := [each for each in failed if each.rank.rank in dumped - waiting]:
+        return laggards(raised), "failed", True
     if failed:
-        timed_out = _stalled(failed, limits, _LEAST_STALL)
+        timed_out = _stalled(failed, limits, LEAST_STALL)
         if live and (timed_out or len(live) < len(ranks) / 2):
             return live, "hung or died", True
         # The first rank to end breaks the others' collectives, and so they fail after it.
@@ -92,24 +117,86 @@ def _exception(record: RankRecord | None) -> tuple[str, str]:
     return headline, place
 
 
+def _query(attempt: Coverage) -> str:
+    return (
+        "SELECT rank, max(step) AS step, arg_max([kind, name], (step, seq)) AS tensor "
+        f"FROM shards WHERE attempt = {attempt.attempt} GROUP BY rank ORDER BY step, max(time)"
+    )
+
+
+def _host(attempt: Coverage, numbers: Sequence[int]) -> str:
+    blamed = set(numbers)
+    hosts = {record.host for record in attempt.records if record.rank in blamed}
+    return f"the host is {min(hosts)}" if len(hosts) == 1 else ""
+
+
+def _hang(
+    context: RuleContext,
+    attempt: Coverage,
+    verdict: Verdict,
+    stopped: Sequence[Stopped],
+    ranks: Sequence[LastSeen],
+) -> Finding:
+    restarted = attempt is not context.coverage[-1]
+    last = next((each.last for each in ranks if each.rank.rank in verdict.ranks[:1]), {})
+    captured = bool(last) and last["step"] == verdict.step and last["kind"] != "timing"
+    idle = max(stopped, key=lambda each: each.idle)
+    usual = idle.dump.step_seconds
+    stacks = dumps_path(context.run.folder, attempt.attempt, 0).parent
+    return finding(
+        (last if captured else {}) | {"step": verdict.step, "attempt": attempt.attempt},
+        "error" if verdict.certain and not restarted else "warning",
+        verdict.message,
+        *stack_lines(stopped),
+        f"no progress for {duration(idle.idle)}"
+        + ("" if usual is None else f", where a step takes {duration(usual)}"),
+        *(places(ranks) if captured else ()),
+        _host(attempt, verdict.ranks),
+        f"the whole stacks and the recent collectives are in {as_argument(stacks)}",
+        f"the job went on as attempt {attempt.attempt + 1}" if restarted else "",
+        ranks=verdict.ranks,
+        causes=verdict.causes,
+        query=_query(attempt),
+    )
+
+
+def stopped_ranks(
+    context: RuleContext, attempt: Coverage, silence: float
+) -> tuple[list[Stopped], dict[int, str]]:
+    """The ranks that have a current dump, and the state of every rank."""
+    folder, state = context.run.folder, states(context, attempt, silence)
+    stopped = read_stopped(folder, ((record, state[record.rank]) for record in attempt.records))
+    if waiting := [each.record for each in stopped if each.waits]:
+        dumped = {each.rank for each in stopped}
+        quiet = [r for r in attempt.records if state[r.rank] == "running" and r.rank not in dumped]
+        state |= dict.fromkeys(fallen_silent(folder, quiet, waiting[0]), "dead")
+    return stopped, state
+
+
 def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterator[Finding]:
-    selected = [rank for rank in attempt.ranks if rank.selected]
-    if all(rank.status == "finished" and (rank.rows or not rank.rows_lost) for rank in selected):
+    known = [rank for rank in attempt.ranks if rank.selected or rank.record]
+    if all(rank.status == "finished" and (rank.rows or not rank.rows_lost) for rank in known):
         return
-    ranks = last_seen(context, attempt, limits["silence"])
-    blamed, fate, certain = _blame(ranks, limits)
+    stopped, state = stopped_ranks(context, attempt, limits["silence"])
+    ranks, dumped = last_seen(context, attempt, state), {each.rank for each in stopped}
+    others = {rank: own for rank, own in state.items() if rank not in dumped}
+    if verdict := explain(stopped, others, limits):
+        yield _hang(context, attempt, verdict, stopped, ranks)
+        return
+    blamed, fate, certain = _blame(ranks, stopped, limits)
     restarted = attempt is not context.coverage[-1]
     # A job that was ended as a whole and then went on has had no more than a requeue.
     if not blamed or (restarted and len(blamed) == len(ranks)):
         return
     first, numbers = blamed[0], [each.rank.rank for each in blamed]
     steps = [first.rank.last_step]
+    waiting = [each for each in stopped if each.waits and each.rank not in numbers]
     lossy = first.state in ("dead", "running") and fate.endswith("died")
     if lossy:
         # A killed rank loses its last seconds of rows. The ranks that waited for it do not.
         steps += [each.rank.last_step for each in ranks if each.state in ("failed", "terminated")]
+        steps += [each.dump.step for each in waiting]
     step = max((step for step in steps if step is not None), default=None)
-    hosts = {each.rank.record.host for each in blamed if each.rank.record}
     # Ranks that fail later only report that the first one has gone.
     earliest = min(blamed, key=lambda each: each.heard)
     exception, raised_at = _exception(earliest.rank.record)
@@ -118,16 +205,17 @@ def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterato
         "error" if certain and not restarted else "warning",
         f"{numbered('rank', numbers)} {fate}"
         + (exception and f" with {exception}")
+        + (f", and {never_arrived(waiting)}" if lossy and waiting else "")
         + ("" if first.rank.last_step is None else f"; last seen at {first.place}"),
         raised_at,
         *places(ranks),
-        f"the host is {min(hosts)}" if len(hosts) == 1 else "",
+        *stack_lines(stopped),
+        _host(attempt, numbers),
         "a killed rank loses up to a minute of rows, so it may have got further" if lossy else "",
         f"the job went on as attempt {attempt.attempt + 1}" if restarted else "",
         ranks=numbers,
         causes=_FATES[fate],
-        query="SELECT rank, max(step) AS step, arg_max([kind, name], (step, seq)) AS tensor "
-        f"FROM shards WHERE attempt = {attempt.attempt} GROUP BY rank ORDER BY step, max(time)",
+        query=_query(attempt),
     )
 
 
@@ -137,5 +225,9 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
 
 
 MISSING_RANK = Rule(
-    "missing_rank", _find, needs=(), causes=(), limits={"silence": 300, "stall": 10}
+    "missing_rank",
+    _find,
+    needs=(),
+    causes=(),
+    limits={"silence": 300, "stall": 10, "patience": 600},
 )

@@ -5,17 +5,20 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from distprobe.analysis.coverage import Coverage, RankCoverage
 from distprobe.analysis.diagnose.context import Row, RuleContext
 from distprobe.analysis.diagnose.wording import tensor
-from distprobe.format.attempts import RankRecord
+from distprobe.format.attempts import RankRecord, rank_path
+from distprobe.format.folder import RunFolder
 from distprobe.format.wording import numbered
 
 _MOST_PLACES = 6
+# A live rank rewrites its record at least once a minute.
+_MISSED_WRITE = 75.0
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,37 @@ def _has_exited(pid: int) -> bool:
 
 
 def _is_gone(record: RankRecord, silence: float) -> bool:
-    # A live rank rewrites its record at least once a minute.
     if time.time() - record.updated > silence:
         return True
     here = record.host == socket.gethostname() and record.pid > 0 and os.name == "posix"
     return here and _has_exited(record.pid)
 
 
-def last_seen(context: RuleContext, attempt: Coverage, silence: float) -> list[LastSeen]:
+def _written(folder: RunFolder, record: RankRecord) -> float:
+    """When the record was last written, by the file system's clock, which all hosts share."""
+    try:
+        return rank_path(folder, record.attempt, record.rank).stat().st_mtime
+    except OSError:
+        return math.nan
+
+
+def states(context: RuleContext, attempt: Coverage, silence: float) -> dict[int, str]:
+    """Each rank's status, or "dead" if it is gone and never said so."""
+    over, found = attempt is not context.coverage[-1], {}
+    for rank in attempt.ranks:
+        gone = rank.status == "running" and (
+            over or (rank.record and _is_gone(rank.record, silence))
+        )
+        found[rank.rank] = "dead" if gone else rank.status
+    return found
+
+
+def fallen_silent(folder: RunFolder, quiet: Sequence[RankRecord], peer: RankRecord) -> list[int]:
+    """The ranks of `quiet` that have missed a rewrite of their record, while `peer` has not."""
+    return [r.rank for r in quiet if _written(folder, peer) - _written(folder, r) > _MISSED_WRITE]
+
+
+def last_seen(context: RuleContext, attempt: Coverage, state: Mapping[int, str]) -> list[LastSeen]:
     """Where each rank was last seen, leaving out ranks that no probe selects."""
     ranks = [rank for rank in attempt.ranks if rank.selected]
     steps = [rank.last_row_step for rank in ranks if rank.last_row_step is not None]
@@ -70,16 +96,10 @@ def last_seen(context: RuleContext, attempt: Coverage, silence: float) -> list[L
         "ranks/last_rows", attempt=attempt.attempt, since=min(steps, default=0) - 100
     )
     lasts = {row["rank"]: row for row in rows}
-    over = attempt is not context.coverage[-1]
-    seen = []
-    for rank in ranks:
-        record, state = rank.record, rank.status
-        if state == "running" and (over or (record and _is_gone(record, silence))):
-            state = "dead"
-        seen.append(
-            LastSeen(rank, state, lasts.get(rank.rank, {}), record.updated if record else 0)
-        )
-    return seen
+    return [
+        LastSeen(r, state[r.rank], lasts.get(r.rank, {}), r.record.updated if r.record else 0)
+        for r in ranks
+    ]
 
 
 def _tensor_key(each: LastSeen) -> tuple[object, ...]:

@@ -1,0 +1,1 @@
+"""Rules about time and memory, which read the rows of the timing probe."""

@@ -1,0 +1,1 @@
+"""Explains a hang from the stacks and collectives that its ranks wrote."""

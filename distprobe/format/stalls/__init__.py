@@ -1,0 +1,1 @@
+"""What a rank writes when it stalls: its stacks and its recent collectives."""
