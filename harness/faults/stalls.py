@@ -262,6 +262,7 @@ def _warm_up():
         importlib.import_module(module)
     torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
     torch.ones(1, device="meta").add(1)
+    distprobe.tensor_stats(torch.ones(1))
     gc.freeze()
 
 
