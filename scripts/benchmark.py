@@ -27,6 +27,7 @@ def parts(device: str, cache: str | None) -> dict[str, list[list[str]]]:
     kept = ["--cache", cache] if cache else []
     return {
         "kernel": [["bench_kernel.py", *on_device]],
+        "gpu-cost": [["bench_gpu_cost.py", *on_device]],
         "health": [["bench_job.py", "overhead", "--model", "llama", *on_device]],
         "jobs": [["bench_job.py", "overhead", *model] for model in models],
         "memory": [["bench_job.py", "memory", *on_device]],

@@ -31,6 +31,7 @@ from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.forwards import ForwardTracker
 from distprobe.probe.step.losses import Losses
 from distprobe.probe.step.pulse import Pulse
+from distprobe.probe.step.ration import Ration
 from distprobe.probe.step.sink import RowSink
 from distprobe.probe.step.steering import Steering
 from distprobe.probe.step.update import Update
@@ -85,6 +86,7 @@ class Session:
         self._collectors = [self.scopes, *(collector(self._context) for collector in COLLECTORS)]
         self._always_on = [collector for collector in self._collectors if collector.every_step]
         self._steering = Steering(settings, output, catalog, clock)
+        self._ration = Ration(record, self.errors)
         output.writer.chore = self._steering.poll
         # Whether the job ends its steps with `probe.step()`, and has no optimizer that we know.
         self._by_hand = False
@@ -172,7 +174,8 @@ class Session:
         self.errors.raise_deferred()
         number = clock.step.number
         self._steering.switch(number)
-        kinds, selected = catalog.kinds_at(number), catalog.selects(number)
+        kinds = self._ration.grant(number, catalog.kinds_at(number))
+        selected = catalog.selects(number)
         thorough = kinds - _PULSE or self._always_on or (kinds and number % _PULSE_CHECKS == 0)
         if catalog.refresh(thorough=bool(thorough)):
             # The model may have been cast since the step before.
@@ -357,6 +360,7 @@ class Session:
 
     def close(self, warn: bool) -> None:
         self._updates = []
+        self._ration.note()
         try:
             if self.clock.phase is Phase.ENDED:
                 self._leave()

@@ -237,6 +237,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return _as_dict(module._parameters)
 
 
+def own_tensor(module: nn.Module, name: str, is_buffer: bool) -> Any:
+    table = module._buffers if is_buffer else module._parameters
+    return table[name] if name in table else None  # noqa: SIM401, since TorchScript's has no get
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return _as_dict(module._buffers)
 

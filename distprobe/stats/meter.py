@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from distprobe.format.errors import InputError
-from distprobe.stats import accumulator, columns, pieces, result, torch_kernel
+from distprobe.stats import accumulator, columns, fallback, pieces, result
 from distprobe.stats.cpu import run as cpu
 from distprobe.stats.gpu import run as gpu
 from distprobe.stats.options import StatsOptions
@@ -91,34 +91,34 @@ class Meter:
         """
         entries: list[Any] = []
         tasks: list[cpu.Task] = []
-        others: dict[int, Piece] = {}
-        for tensor, region, scale in batch:
-            entry = None
-            if _in_host_memory(tensor) or _in_host_memory(tensor := pieces.readable(tensor)):
-                entry = cpu.start(tensor, region, scale, self._options, tasks)
-                tensor = pieces.readable(tensor) if entry is None else tensor
-            if entry is None:
-                others[len(entries)] = Piece(tensor, region, scale)
+        on_gpu: dict[int, Piece] = {}
+        for piece in batch:
+            if not _is_ordinary(piece.tensor):
+                piece = piece._replace(tensor=pieces.readable(piece.tensor))
+            tensor = piece.tensor
+            entry: Entry | None = None
+            if _takes_triton(tensor):
+                on_gpu[len(entries)] = piece
+            elif tensor.is_cpu and not (tensor.is_sparse or tensor.is_neg()):
+                entry = cpu.start(*piece, self._options, tasks)
+            if entry is None and len(entries) not in on_gpu:
+                (entry,) = accumulators_to_host(fallback.reduce(piece, self._options))
             entries.append(entry)
-        if others:
-            self._add_others(others, entries)
+        if on_gpu:
+            self._add_from_gpu(list(on_gpu), list(on_gpu.values()), entries)
         if tasks:
             cpu.finish(tasks)
         self._entries += entries
 
-    def _add_others(self, others: dict[int, Piece], entries: list[Any]) -> None:
-        on_gpu = [at for at, piece in others.items() if _takes_triton(piece.tensor)]
-        if on_gpu and others[on_gpu[0]].tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    def _add_from_gpu(self, places: list[int], batch: list[Piece], entries: list[Any]) -> None:
+        if batch[0].tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise InputError(
                 "a tensor has no values while a CUDA graph is being captured; "
                 "select steps or modules that run outside the graph"
             )
-        for positions, accumulators in gpu.reduce([others.pop(at) for at in on_gpu], self._options):
-            pending = accumulators_to_host(accumulators)
-            for position, entry in zip(positions, pending, strict=True):
-                entries[on_gpu[position]] = entry
-        for at, piece in others.items():
-            (entries[at],) = accumulators_to_host(torch_kernel.reduce(piece, self._options)[None])
+        for positions, accumulators in gpu.reduce(batch, self._options):
+            for position, entry in zip(positions, accumulators_to_host(accumulators), strict=True):
+                entries[places[position]] = entry
 
     def absorb(self, other: "Meter") -> None:
         """Add what another meter with the same options has measured."""
@@ -130,12 +130,12 @@ class Meter:
         return Readings(entries, self._options)
 
 
-def _in_host_memory(tensor: Tensor) -> bool:
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether a kernel can read it as it is. `pieces.readable` takes longer to find that out."""
     return (
         (type(tensor) is Tensor or type(tensor) is Parameter)
-        and tensor.is_cpu
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_quantized)
     )
 
 

@@ -17,12 +17,16 @@ CPU_CHUNK, DEVICE_CHUNK = 2**15, 2**20
 Chunks = Iterator[tuple[Tensor, Tensor]]  # flat values, and their global indices
 
 
+def chunk_size(tensor: Tensor) -> int:
+    return CPU_CHUNK if tensor.is_cpu else DEVICE_CHUNK
+
+
 def reduce(piece: Piece, options: StatsOptions) -> Tensor:
     """The piece's accumulator, on its device. Its tensor must come from `pieces.readable`."""
     tensor = piece.tensor
     if tensor.device.type == "mps":  # which has no float64
         tensor = tensor.cpu()
-    limit = CPU_CHUNK if tensor.is_cpu else DEVICE_CHUNK
+    limit = chunk_size(tensor)
     dtype = tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype
     wide = dtype in pieces.WIDE
     inverse = None if piece.scale is None else pieces.inverse(piece.scale, tensor.device)

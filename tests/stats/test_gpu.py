@@ -1,8 +1,11 @@
 """The Triton kernel: in the interpreter, or on the GPU that DISTPROBE_TEST_DEVICE names."""
 
+import dataclasses
+import math
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +13,11 @@ import torch
 
 from distprobe import DistprobeWarning
 from distprobe.stats import Meter, Piece, Region, StatsOptions, meter, result, torch_kernel
+from distprobe.stats.gpu import check, launch
 from distprobe.stats.gpu import plan as gpu_plan
 from distprobe.stats.gpu import run as gpu
 from tests.ranks import run_ranks
+from tests.stats import test_splits, test_values
 from tests.stats.oracle import (
     DEVICE,
     assert_same,
@@ -39,25 +44,30 @@ def in_triton(scenario):
 def _enter(scenario):
     for name in [name for name in sys.modules if name.startswith("triton") and "._C" not in name]:
         del sys.modules[name]
+    if DEVICE == "cpu":
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # Its check that integers do not wrap around takes half of the time, and hashes do wrap.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     np.seterr(all="ignore")
     warnings.simplefilter("error", DistprobeWarning)
-    meter._in_host_memory, meter._takes_triton = (lambda _: False), (lambda _: True)
+    meter._takes_triton = lambda _: True
     return scenario()
 
 
 def _measure(batch, **options):
     """Rows, and how many tensors each launch took."""
-    launches, launch = [], gpu._launch
-    gpu._launch = lambda *arguments: launches.append(len(arguments[1])) or launch(*arguments)
+    launches, real = [], launch.launch
+    launch.launch = lambda *arguments: launches.append(len(arguments[1])) or real(*arguments)
     measuring = Meter(StatsOptions(**options))
     measuring.add([piece._replace(tensor=moved(piece.tensor, DEVICE)) for piece in batch])
-    gpu._launch = launch
+    launch.launch = real
     return measuring.take().stats(), launches
 
 
 def _skip_check():
     if DEVICE == "cpu":  # where it takes a second for each dtype
-        gpu._trusted = lambda *_: True
+        check.passes = lambda *_: True
 
 
 def _values():
@@ -75,9 +85,54 @@ def test_every_dtype_and_hard_value_gives_the_true_row():
     assert in_triton(_values)
 
 
+def _exponents():
+    _skip_check()
+    tile = 1.5 * torch.ones(512)
+    # The histogram counts 32 exponents at a time, and zeros share a counter with 2 and 2**-31.
+    tensors = [tile * 2.0 ** -(torch.arange(512) % span) * 2 for span in (1, 32, 33, 140)]
+    tensors += [torch.where(torch.arange(512) % 3 == 0, -0.0, each) for each in tensors[:2]]
+    tensors += [torch.cat([tile, tile * math.nan, tile + 1e6])]
+    for stats, tensor in zip(_measure([*map(Piece, tensors)])[0], tensors, strict=True):
+        assert_true(stats, tensor)
+
+
+def test_whole_tiles_give_the_true_row_whatever_their_exponents():
+    in_triton(_exponents)
+
+
+def _sketches():
+    _skip_check()
+    for size in (1, 16, 48, 256, 257):
+        assert_true(_stats_of(normal(250), sketch=size), normal(250))
+
+
+def test_a_sketch_is_right_in_registers_and_in_memory():
+    in_triton(_sketches)
+
+
+def _stats_of(tensor, region=None, scale=None, **options):
+    return _measure([Piece(tensor, region, scale)], **options)[0][0]
+
+
+def _property(name):
+    _skip_check()
+    PROPERTIES[name](_stats_of)
+
+
+PROPERTIES = {
+    "floats": test_values.test_any_floats_give_the_true_row,
+    "shards": test_splits.test_shards_cut_along_any_dimensions_combine_to_the_whole,
+}
+
+
+@pytest.mark.parametrize("name", PROPERTIES)
+def test_the_properties_of_the_cpu_kernel_hold(name):
+    in_triton(partial(_property, name))
+
+
 def _places():
     _skip_check()
-    gpu_plan.MIN_PER_PART = gpu_plan.TILE  # so that small tensors have several parts
+    gpu_plan.MIN_TILES = 1  # so that small tensors have several parts
     x = normal(4800)
     batch = [Piece(view[..., :40] if view.dim() > 1 else view) for view in layouts(x).values()]
     spans = ((1, 2), (5, 2), (9, 3)), ((3, 10), (20, 17))
@@ -105,7 +160,7 @@ def _batches():
     tensors = [normal(32, seed=seed) for seed in range(9)]
     batch, lean = [Piece(tensor) for tensor in tensors], {"histogram": False, "sketch": 0}
     launches = [_measure(batch, **lean)[1] for _ in range(2)]
-    gpu.SCRATCH = 4 * 13
+    gpu.MAX_PARTS = 4
     rows, limited = _measure(batch, **lean)
     for stats, tensor in zip(rows, tensors, strict=True):
         assert_true(stats, tensor)
@@ -119,9 +174,9 @@ def test_after_one_check_many_tensors_share_a_launch_within_a_memory_limit():
 def _wrong_kernel():
     import triton.language as tl
 
-    from distprobe.stats.gpu import kernel as gpu_kernel
+    from distprobe.stats.gpu import scan
 
-    gpu_kernel.MIX_32 = tl.constexpr(12345)
+    scan.MIX_32 = tl.constexpr(12345)
     batch = [Piece(normal(33)), Piece(normal(32).half())]
     with pytest.warns(DistprobeWarning, match="its fingerprint .* is wrong.*plain torch") as caught:
         rows, _ = _measure(batch)
@@ -134,38 +189,69 @@ def test_a_kernel_that_fails_its_check_is_warned_of_once_and_never_used():
     assert in_triton(_wrong_kernel) == 1
 
 
+def _failing(errors):
+    """For each of five batches: the launches that it got, or the error; and the warnings."""
+    real, errors, outcomes = check._check, list(errors), []
+
+    def flaky(variant):
+        if errors:
+            raise errors.pop(0)
+        real(variant)
+
+    check._check = flaky
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DistprobeWarning)
+        for _ in range(5):
+            try:
+                (stats,), launches = _measure([Piece(normal(9))], histogram=False, sketch=0)
+                assert_true(stats, normal(9))
+                outcomes.append(bool(launches))
+            except torch.OutOfMemoryError:
+                outcomes.append("raised")
+    return outcomes, [str(w.message) for w in caught if w.category is DistprobeWarning]
+
+
+def test_a_passing_failure_does_not_give_the_kernel_up():
+    errors = [OSError("the cache is busy"), *[torch.OutOfMemoryError()] * 3]
+    assert in_triton(partial(_failing, errors)) == ([False, *["raised"] * 3, True], [])
+
+
+def test_a_lasting_failure_is_tried_three_times_and_warned_of_once():
+    outcomes, (warning,) = in_triton(partial(_failing, [RuntimeError("no C compiler")] * 3))
+    assert outcomes == [False] * 5
+    assert "RuntimeError: no C compiler" in warning
+
+
 def _compile(capability):
-    import triton
-    from triton.backends.compiler import GPUTarget
+    from harness import instructions
 
-    from distprobe.stats.gpu import kernel as gpu_kernel
-
-    def build(kernel, types, constants):
-        signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        return triton.compile(source, GPUTarget("cuda", capability, 32), gpu.COMPILER).asm
-
-    types = {"table": "*i64", "parts": "*fp64", "accumulators": "*fp64"}
-    types |= dict.fromkeys(("boxes_at", "owners_at", "starts_at"), "i32")
-    variants = {
-        80: [(torch.bfloat16, True), (torch.int64, False), (torch.int16, True)],
-        90: [(torch.float32, True), (torch.float16, False), (torch.float8_e4m3fn, True)],
-    }
-    options = StatsOptions(bounds=BOUNDS)
-    built = [
-        build(gpu_kernel.reduce_parts, types, gpu.constants(gpu.Variant(None, *variant), options))
-        for variant in variants[capability]
-    ]
-    built.append(build(gpu_kernel.join_parts, types, {"WIDTH": 357, "COLUMNS": gpu.COLUMNS}))
-    return [(len(asm["cubin"]), asm["ptx"]) for asm in built]
+    if capability == 80:
+        built = instructions.compiled(torch.bfloat16, 80, scaled=True, sketch=100, bounds=BOUNDS)
+        assert "sm_80" in built.asm["ptx"]
+        assert ".ftz" not in built.asm["ptx"]  # which would read subnormals as zero
+        return
+    counts = instructions.count(torch.float16)
+    assert 16 < counts.dense <= instructions.DENSE_TARGET
+    assert counts.dense < counts.strided <= instructions.STRIDED_TARGET
+    assert (counts.atomics, counts.spilled) == (0, 0)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles_with_vector_loads_and_keeps_subnormals(capability, tmp_path):
-    env = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_INTERPRET": "0"}
-    [built] = run_ranks(_compile, 1, capability, process_group=False, env=env)
-    assert all(size and f"sm_{capability}" in ptx and ".ftz" not in ptx for size, ptx in built)
-    assert "ld.global.v" in built[0][1]
+def test_it_compiles_to_short_loops_and_keeps_subnormals(capability):
+    run_ranks(_compile, 1, capability, process_group=False, env={"TRITON_INTERPRET": "0"})
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_tensors_with_the_longest_parts_give_the_rows_of_the_cpu_kernel_every_time(dtype):
+    x = normal(2**26 + 4096)
+    spoiled = torch.where(x > 4.5, math.nan, x + 100)
+    tensors = [each.to(dtype) for each in (x, x**7, spoiled, torch.full_like(x, 2.5))]
+    tensors += [tensors[0][5:], tensors[0].view(-1, 4096).T]
+    rows, again = (_measure([*map(Piece, tensors)])[0] for _ in range(2))
+    for stats, other, tensor in zip(rows, again, tensors, strict=True):
+        assert_same(stats, meter.tensor_stats(tensor))
+        assert dataclasses.replace(stats, sketch=None) == dataclasses.replace(other, sketch=None)
 
 
 @needs_gpu

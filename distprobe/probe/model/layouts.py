@@ -30,7 +30,13 @@ class Layout:
 
     def whole(self, n_replicas: int) -> "Layout":
         """The layout of an unsharded tensor that `n_replicas` ranks hold."""
-        return replace(self, layout="global", shard=0, n_shards=1, n_replicas=n_replicas)
+        return changed(self, layout="global", shard=0, n_shards=1, n_replicas=n_replicas)
+
+
+@lru_cache(maxsize=4096)
+def changed(original: Layout, /, **fields: Any) -> Layout:
+    """`dataclasses.replace`, which is too slow to call for each row."""
+    return replace(original, **fields)
 
 
 class FlatRange(NamedTuple):
@@ -43,6 +49,8 @@ class FlatRange(NamedTuple):
 
 
 def is_dtensor(tensor: Any) -> bool:
+    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        return False
     return isinstance(tensor, torch_private.loaded("torch.distributed.tensor", "DTensor"))
 
 

@@ -13,6 +13,7 @@ from distprobe.probe.model import zero
 from distprobe.probe.model.layouts import (
     FlatRange,
     Layout,
+    changed,
     chunk,
     dtensor_layout,
     flat_layout,
@@ -55,8 +56,7 @@ class Weight:
             return fsdp.sharded() if isinstance(fsdp, Fsdp2Parameter) else fsdp.optimized()
         if (owner := self.owner()) is None:
             return None
-        table = torch_private.own_buffers if self.is_buffer else torch_private.own_parameters
-        return table(owner).get(self.attribute)
+        return torch_private.own_tensor(owner, self.attribute, self.is_buffer)
 
     def is_saved(self) -> bool:
         """Whether the model's state dict has it."""
@@ -110,10 +110,11 @@ class Weight:
 
     def place_state(self, state: Tensor) -> Placed | None:
         """Its part of one of the optimizer's state tensors."""
-        if isinstance(self.fsdp, Fsdp1Parameter) and torch_private.is_flat_parameter(self.held()):
-            part = self.fsdp.cut(state)
+        held, fsdp = self.held(), self.sharded_as and self.fsdp
+        if isinstance(fsdp, Fsdp1Parameter) and torch_private.is_flat_parameter(held):
+            part = fsdp.cut(state)
             return None if part is None else (part, self.layout)
-        if is_dtensor(state) or (state.shape == self.held().shape and not is_dtensor(self.held())):
+        if is_dtensor(state) or (state.shape == held.shape and not is_dtensor(held)):
             return self.place(state)
         return state, self.topology.local
 
@@ -123,13 +124,13 @@ class Weight:
         if is_dtensor(gradient):
             layout = dtensor_layout(gradient, topology.local)
         elif self.fsdp is None and topology.tp_size > 1 and self.layout.region is not None:
-            layout = replace(self.layout, n_replicas=1)
+            layout = changed(self.layout, n_replicas=1)
         else:
             layout = topology.local.whole(topology.tp_size)
         copies = 1 if layout.layout == "partial" else layout.n_replicas
         if layout.layout == "partial" and reduce_scale is not None:
             reduce_scale *= layout.reduce_scale or 1.0
-        layout = replace(layout, layout="local", n_replicas=copies, reduce_scale=reduce_scale)
+        layout = changed(layout, layout="local", n_replicas=copies, reduce_scale=reduce_scale)
         return local_values(gradient), layout
 
 

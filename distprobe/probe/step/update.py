@@ -1,11 +1,12 @@
 """One optimizer's step: its parameters, and where their gradients, rates and state lie."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from distprobe.probe.model.layouts import changed
 from distprobe.probe.model.optimizers import groups_of, is_zero, setting, state_of
 from distprobe.probe.model.weights import Placed, Weight
 from distprobe.probe.output.rows import Item
@@ -55,7 +56,7 @@ class Storage:
             if (placed := weight.place_state(state)) is not None:
                 tensor, layout = placed
                 if is_zero(self.optimizer) and layout.layout == "global":
-                    layout = replace(layout, n_replicas=1)
+                    layout = changed(layout, n_replicas=1)
                 found[str(slot)] = tensor, layout
         return found
 

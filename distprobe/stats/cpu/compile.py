@@ -2,11 +2,10 @@
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from distprobe.format.errors import DistprobeWarning
+from distprobe.stats import fallback
 
 
 @functools.cache
@@ -18,13 +17,7 @@ def compiled(wide: bool) -> Callable[..., None] | None:
         except Exception:  # nowhere to write, a full disk or a damaged file
             return _compile(wide, cache=False)
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        warnings.warn(
-            f"distprobe's CPU kernel did not compile ({reason}), so statistics come from plain "
-            "torch, which gives the same rows far more slowly; check that `import numba` works",
-            DistprobeWarning,
-            stacklevel=2,
-        )
+        fallback.give_up("CPU kernel did not compile", error, "check that `import numba` works")
         return None
 
 
