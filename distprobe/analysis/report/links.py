@@ -1,6 +1,6 @@
 """Which pictures show a finding."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from distprobe.analysis.diagnose.findings import Finding
@@ -14,7 +14,10 @@ _BEST = {
     "unsynced_grads": "ranks",
     "duplicate_data": "ranks",
     "outlier_rank": "ranks",
-    "missing_rank": "ranks",
+    "missing_rank": "stacks",
+    "slow_rank": "timing",
+    "slow_loader": "timing",
+    "memory_growth": "memory",
     "underflow": "tensor",
     "overflow_risk": "tensor",
     "growth": "tensor",
@@ -27,13 +30,19 @@ _STATISTICS = {"overflow_risk": "abs_max", "not_updated": "zeros"}
 _RELATIVE = ("spike", "growth")
 
 
-def pictures_of(finding: Finding, drawn: Layouts, ranked: bool) -> list[str]:
-    """The pictures that have something of `finding`, best first. `ranked` if ranks are drawn."""
+def pictures_of(finding: Finding, drawn: Layouts, others: Collection[str]) -> list[str]:
+    """The pictures that have something of `finding`, best first.
+
+    `others` names those that the page has of the ranks: "ranks", "stacks", "timing" and "memory".
+    """
     has_kind = any(kind == finding.kind for kind, _ in drawn)
     best = _BEST.get(finding.rule, "layers")
+    if best in ("timing", "memory"):
+        return [best if best in others else "curves"]
     offered = {
+        "stacks": best == "stacks" and best in others,
         "layers": has_kind,
-        "ranks": ranked and (bool(finding.ranks) or best == "ranks"),
+        "ranks": "ranks" in others and (bool(finding.ranks) or best in ("ranks", "stacks")),
         "tensor": (finding.kind, finding.name) in drawn,
         "checkpoints": best == "checkpoints",
         "coverage": finding.rule == "missing_rank",

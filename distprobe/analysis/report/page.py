@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from importlib import resources
@@ -14,6 +14,7 @@ import jinja2
 from distprobe.analysis.compare.result import Comparison
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.diagnose.findings import Diagnosis
+from distprobe.analysis.diagnose.stalls.stopped import StackGroup
 from distprobe.analysis.reader import Reader
 from distprobe.analysis.report.attempts import (
     attempt_of,
@@ -23,6 +24,7 @@ from distprobe.analysis.report.attempts import (
 )
 from distprobe.analysis.report.parting import parting
 from distprobe.analysis.report.pictures import Data, curves, pictures
+from distprobe.analysis.report.resources import MEMORIES, stacks
 from distprobe.format.ranges import format_numbers
 
 _SIZE_LIMIT = 19_500_000
@@ -34,7 +36,7 @@ _EARLIER_DETAIL = 0.1
 # They are joined into one module, so each may use the names of the others.
 _SCRIPTS = (
     *("data", "view", "charts", "lines", "scales", "cursor", "heatmap"),
-    *("findings", "maps", "table", "histogram", "tensor", "parting", "main"),
+    *("findings", "maps", "table", "histogram", "tensor", "parting", "resources", "main"),
 )
 
 
@@ -83,7 +85,7 @@ def _script_json(data: Data) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
-def _data(contents: Contents, detail: float) -> Data:
+def _data(contents: Contents, detail: float, stacked: Collection[int]) -> Data:
     run, findings = contents.run, contents.diagnosis.findings[:_MOST_FINDINGS]
     repeated = repeated_attempts(run)
 
@@ -91,7 +93,7 @@ def _data(contents: Contents, detail: float) -> Data:
         first = None if attempt is None else repeated[attempt]
         select_rows(run, attempt, first)
         own = {n: f for n, f in enumerate(findings) if attempt_of(f, repeated) == attempt}
-        return {"attempt": attempt, "repeated_from": first, **pictures(run, own, detail)}
+        return {"attempt": attempt, "repeated_from": first, **pictures(run, own, detail, stacked)}
 
     resumed = run.sql(
         "SELECT attempt, step FROM latest_attempts"
@@ -121,13 +123,14 @@ def _checked_by(run: Reader) -> datetime | None:
         return None
 
 
-def _html(contents: Contents, data: Data) -> str:
+def _html(contents: Contents, data: Data, groups: Mapping[int, Sequence[StackGroup]]) -> str:
     run = contents.run
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"numbers": format_numbers, "settings": _settings, "shell": shlex.join}
-    views = {n: view for each in (data, *data["earlier"]) for n, view in each["findings"].items()}
+    attempts = (data, *data["earlier"])
+    views = {n: view for each in attempts for n, view in each["findings"].items()}
     plotly = resources.files("plotly").joinpath("package_data").joinpath("plotly.min.js")
     return environment.from_string(_own_file("page.html")).render(
         **vars(contents),
@@ -138,6 +141,9 @@ def _html(contents: Contents, data: Data) -> str:
         steps=data["steps"],
         earlier=[each["attempt"] for each in data["earlier"]],
         n_tensors=len(data["tensors"]["name"]),
+        stacks=groups,
+        timed=any(each["times"] for each in attempts),
+        memories=[name for name in MEMORIES if any(each["memory"][name] for each in attempts)],
         coverage=run.coverage(),
         checkpoints=run.sql(read_sql("report/checkpoints")).to_pylist(),
         checked_by=_checked_by(run),
@@ -151,8 +157,10 @@ def _html(contents: Contents, data: Data) -> str:
 
 def render(contents: Contents) -> bytes:
     """The page. Its pictures are thinned further if that is what it takes to fit the limit."""
+    groups = stacks(contents.run)
     for detail in (1, 0.5, 0.1):
-        page = _html(contents, _data(contents, detail)).encode("utf-8", "backslashreplace")
+        html = _html(contents, _data(contents, detail, groups), groups)
+        page = html.encode("utf-8", "backslashreplace")
         if len(page) <= _SIZE_LIMIT:
             break
     return page

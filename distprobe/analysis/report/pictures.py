@@ -12,6 +12,7 @@ from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.reader import Reader
 from distprobe.analysis.report.links import pictures_of, view_of
 from distprobe.analysis.report.packing import numbers, pack, pack_grid
+from distprobe.analysis.report.resources import MEMORIES, memory_points, times
 
 Data = dict[str, Any]
 
@@ -20,6 +21,7 @@ MOST_COLUMNS = 300
 # What the whole page may hold of each. Together they come to about 14 MB.
 _LAYER_CELLS = 250_000
 _RANK_CELLS = 400_000
+_TIME_CELLS = 40_000
 _HISTOGRAMS = 20_000
 _STRETCHES = 600
 # A run with no more rows than this leaves room for the histogram of every step.
@@ -119,19 +121,24 @@ def _tensor_list(tensors: pa.Table) -> Data:
     }
 
 
-def _finding(run: Reader, finding: Finding, tensors: pa.Table, ranked: bool) -> Data:
+def _finding(run: Reader, finding: Finding, tensors: pa.Table, others: Collection[str]) -> Data:
     """Where `finding` is in the pictures. A spike also gets the sizes that it is measured from."""
     places = tensors.select(["kind", "name", "layout"]).to_pylist()
     drawn = {(each["kind"], each["name"]): each["layout"] for each in places}
-    view = view_of(finding, drawn) | {"pictures": pictures_of(finding, drawn, ranked)}
+    view = view_of(finding, drawn) | {"pictures": pictures_of(finding, drawn, others)}
     if finding.rule == "spike":
         usual = _query(run, "usual", **{key: view[key] for key in ("kind", "step", "statistic")})
         view["usual"] = pack(numbers(usual["usual"]))
     return view
 
 
-def pictures(run: Reader, findings: Mapping[int, Finding], detail: float) -> Data:
-    """Everything that is drawn of the rows that `select_rows` chose, with `findings` by number."""
+def pictures(
+    run: Reader, findings: Mapping[int, Finding], detail: float, stacks: Collection[int]
+) -> Data:
+    """Everything that is drawn of the rows that `select_rows` chose, with `findings` by number.
+
+    `stacks` are the attempts whose ranks are listed by stack.
+    """
     coverage = run.coverage()
     records = [record for attempt in coverage for record in attempt.records]
     declared = dict.fromkeys(name for record in records for name in record.wrapped_names)
@@ -149,7 +156,16 @@ def pictures(run: Reader, findings: Mapping[int, Finding], detail: float) -> Dat
         histograms=n_rows + 1 if n_rows <= _SHORT_RUN * detail else histograms,
     )
     rank_grids = _ranks(run, ranks) if len(ranks) > 1 else []
+    timed = times(run, share(_TIME_CELLS * detail, len(ranks), MOST_COLUMNS))
+    memory = {name: thin_curves(run.sql, memory_points(name)) for name in MEMORIES}
+    drawn = {"ranks": rank_grids, "timing": timed, "memory": memory["host"]}
+
+    def others(finding: Finding) -> list[str]:
+        return [name for name, has in {**drawn, "stacks": finding.attempt in stacks}.items() if has]
+
     return {
+        "times": timed,
+        "memory": memory,
         "curves": curves(run),
         "tensors": _tensor_list(tensors),
         "layers": _by_layer(run, "layers", tensors),
@@ -157,5 +173,5 @@ def pictures(run: Reader, findings: Mapping[int, Finding], detail: float) -> Dat
         "histograms": _histograms(run, findings.values()),
         "ranks": ranks,
         "rank_grids": rank_grids,
-        "findings": {n: _finding(run, f, tensors, bool(rank_grids)) for n, f in findings.items()},
+        "findings": {n: _finding(run, f, tensors, others(f)) for n, f in findings.items()},
     }

@@ -10,13 +10,12 @@ from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, findi
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.diagnose.ranks.progress import (
     LastSeen,
-    fallen_silent,
     laggards,
     last_seen,
     places,
-    states,
+    stopped_ranks,
 )
-from distprobe.analysis.diagnose.stalls.stopped import Stopped, read_stopped, stack_lines
+from distprobe.analysis.diagnose.stalls.stopped import Stopped, stack_lines
 from distprobe.analysis.diagnose.stalls.verdict import LEAST_STALL, Verdict, explain, never_arrived
 from distprobe.analysis.diagnose.wording import duration
 from distprobe.format.attempts import RankRecord
@@ -160,31 +159,18 @@ def _hang(
     )
 
 
-def stopped_ranks(
-    context: RuleContext, attempt: Coverage, silence: float
-) -> tuple[list[Stopped], dict[int, str]]:
-    """The ranks that have a current dump, and the state of every rank."""
-    folder, state = context.run.folder, states(context, attempt, silence)
-    stopped = read_stopped(folder, ((record, state[record.rank]) for record in attempt.records))
-    if waiting := [each.record for each in stopped if each.waits]:
-        dumped = {each.rank for each in stopped}
-        quiet = [r for r in attempt.records if state[r.rank] == "running" and r.rank not in dumped]
-        state |= dict.fromkeys(fallen_silent(folder, quiet, waiting[0]), "dead")
-    return stopped, state
-
-
 def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterator[Finding]:
     known = [rank for rank in attempt.ranks if rank.selected or rank.record]
     if all(rank.status == "finished" and (rank.rows or not rank.rows_lost) for rank in known):
         return
-    stopped, state = stopped_ranks(context, attempt, limits["silence"])
+    restarted = attempt is not context.coverage[-1]
+    stopped, state = stopped_ranks(context.run.folder, attempt, restarted, limits["silence"])
     ranks, dumped = last_seen(context, attempt, state), {each.rank for each in stopped}
     others = {rank: own for rank, own in state.items() if rank not in dumped}
     if verdict := explain(stopped, others, limits):
         yield _hang(context, attempt, verdict, stopped, ranks)
         return
     blamed, fate, certain = _blame(ranks, stopped, limits)
-    restarted = attempt is not context.coverage[-1]
     # A job that was ended as a whole and then went on has had no more than a requeue.
     if not blamed or (restarted and len(blamed) == len(ranks)):
         return

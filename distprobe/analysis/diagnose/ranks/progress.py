@@ -11,6 +11,7 @@ from pathlib import Path
 
 from distprobe.analysis.coverage import Coverage, RankCoverage
 from distprobe.analysis.diagnose.context import Row, RuleContext
+from distprobe.analysis.diagnose.stalls.stopped import Stopped, read_stopped
 from distprobe.analysis.diagnose.wording import tensor
 from distprobe.format.attempts import RankRecord, rank_path
 from distprobe.format.folder import RunFolder
@@ -72,20 +73,25 @@ def _written(folder: RunFolder, record: RankRecord) -> float:
         return math.nan
 
 
-def states(context: RuleContext, attempt: Coverage, silence: float) -> dict[int, str]:
-    """Each rank's status, or "dead" if it is gone and never said so."""
-    over, found = attempt is not context.coverage[-1], {}
+def stopped_ranks(
+    folder: RunFolder, attempt: Coverage, over: bool, silence: float
+) -> tuple[list[Stopped], dict[int, str]]:
+    """The ranks that have a current dump, and each rank's status.
+
+    That is "dead" if the rank is gone and never said so. `over` means that a later attempt exists.
+    """
+    state = {rank.rank: rank.status for rank in attempt.ranks}
     for rank in attempt.ranks:
-        gone = rank.status == "running" and (
-            over or (rank.record and _is_gone(rank.record, silence))
-        )
-        found[rank.rank] = "dead" if gone else rank.status
-    return found
-
-
-def fallen_silent(folder: RunFolder, quiet: Sequence[RankRecord], peer: RankRecord) -> list[int]:
-    """The ranks of `quiet` that have missed a rewrite of their record, while `peer` has not."""
-    return [r.rank for r in quiet if _written(folder, peer) - _written(folder, r) > _MISSED_WRITE]
+        if rank.status == "running" and (over or (rank.record and _is_gone(rank.record, silence))):
+            state[rank.rank] = "dead"
+    stopped = read_stopped(folder, ((record, state[record.rank]) for record in attempt.records))
+    if waiting := [each.record for each in stopped if each.waits]:
+        dumped, heard = {each.rank for each in stopped}, _written(folder, waiting[0])
+        for record in attempt.records:
+            if state[record.rank] == "running" and record.rank not in dumped:
+                if heard - _written(folder, record) > _MISSED_WRITE:
+                    state[record.rank] = "dead"
+    return stopped, state
 
 
 def last_seen(context: RuleContext, attempt: Coverage, state: Mapping[int, str]) -> list[LastSeen]:

@@ -105,7 +105,7 @@ function heatmapSizes(width, nRows, title) {
 // `rows` have a key, a label and a cell for each of the grid's columns. A cell is null, or has a
 // `level` on the scale or a `state`, and an `oddness`. `mark` holds the keys and step of a finding.
 // `describe` gives the lines of a cell's tip, and `target` the tensor and step that it opens.
-async function drawHeatmap(section, { name, grid: full, rows, scale, title, describe, target, mark, everyRow, groupLabel, notes = [] }) {
+async function drawHeatmap(section, { name, grid: full, rows, scale, title, describe, target, mark, everyRow, groupLabel, pooling = "the worst", notes = [] }) {
   const node = section.querySelector(".by-step");
   const [from, to] = stepRange();
   const [start, end] = [full.last.findIndex((step) => step >= from), full.first.findLastIndex((step) => step <= to) + 1];
@@ -131,7 +131,7 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
   drawKey(section.querySelector(".key"), pooled, [
     ...notes,
     scale.note,
-    isThinned(grid) && "A column keeps the worst of several steps.",
+    isThinned(grid) && `A column keeps ${pooling} of several steps.`,
     size > 1 && `A row keeps the worst of ${size}, and names the one that stands out most.`,
     isZoomed() && `Showing steps ${grid.first[0]}–${grid.last.at(-1)}. Double-click for every step.`,
   ]);

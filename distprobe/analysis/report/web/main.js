@@ -14,6 +14,13 @@ if (data.against?.grids) paintOn([...STEPS, ...keysIn("parting")], drawParting);
 paintOn([...STEPS, "attempt", "finding", ...keysIn("layers")], drawLayers);
 paintOn([...STEPS, "attempt", ...keysIn("updates")], drawUpdates);
 paintOn([...STEPS, "attempt", "finding", ...keysIn("ranks")], drawRanks);
+if (byId("timing")) {
+  paintOn([...STEPS, "attempt", "finding", ...keysIn("timing")], drawTimes);
+  paintOn([...STEPS, "attempt"], drawPhases);
+}
+for (const memory of ["host", "device"]) {
+  if (byId(`${memory}-memory`)) paintOn([...STEPS, "attempt", "finding"], () => drawMemory(memory));
+}
 paintOn(["attempt", "sort", "rows", ...keysIn("tensors")], drawTable);
 paintOn([...STEPS, "attempt", "tensor", "step"], drawTensor);
 

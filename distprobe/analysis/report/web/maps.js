@@ -154,7 +154,7 @@ function drawRanks() {
     return showNoHeatmap(section, ranks.length > 1 ? "This run has no shards, which hold each rank's own rows." : "There are no other ranks to compare with.");
   }
   const rows = ranks.map((rank, row) => ({ key: rank, label: `rank ${rank}`, cells: rankCells(grid, row) }));
-  const finding = markedFinding();
+  const finding = markedFinding()?.pictures.includes("ranks") ? markedFinding() : null;
   return drawHeatmap(section, {
     name: `ranks ${grid.kind}`, grid, rows, everyRow: view["rank-every"] === "1", scale: factorScale(rows), title: "over the median",
     mark: finding && { keys: finding.ranks, step: finding.step }, notes: [attemptNote()],
