@@ -24,7 +24,7 @@ from bench_tools import TOOLS, add_cache_flag, interpreter
 
 # The most that distprobe may add to a model's step, and the most of each peer's time it may take.
 OVERHEAD_TARGETS = {
-    "gpt": {"default": 0.03, "idle": 0.003},
+    "gpt": {"default": 0.03, "idle": 0.003, "timing": 0.003},
     "llama": {"health": 0.08, "pulse": 0.02},
 }
 PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
@@ -174,7 +174,7 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def overhead(args: argparse.Namespace) -> bool:
-    costs, step, _ = race(["health", "pulse", "default", "idle", "control"], args)
+    costs, step, _ = race(["health", "pulse", "default", "timing", "idle", "control"], args)
     rows, missed = [], False
     for tool, cost in costs.items():
         share = charged(cost, args.device) / step

@@ -142,6 +142,7 @@ TOOLS = {
         "`monitor`, between its full steps",
         functools.partial(_distprobe, probes={"monitor": {"steps": 0}}),
     ),
+    "timing": Tool("`timing` alone", functools.partial(_distprobe, probes="timing"), passes=0),
     "grads": Tool("distprobe", functools.partial(_distprobe, probes="grads")),
     "nvdlfw": Tool("nvdlfw-inspect 0.2.2", _nvdlfw_inspect, "nvdlfw-inspect==0.2.2"),
     "monitor": Tool("msprobe 26.2 monitor", _msprobe_monitor, "mindstudio-probe==26.2.0", 2),

@@ -51,9 +51,8 @@ def job(style, run_dir, backend="aot_eager", **keys):
 
 
 def norms(run_dir):
-    return {
-        (r["step"], r["kind"], r["name"], r["slot"], r["call"]): r["l2"] for r in shards(run_dir)
-    }
+    rows = (row for row in shards(run_dir) if row["kind"] != "timing")
+    return {(r["step"], r["kind"], r["name"], r["slot"], r["call"]): r["l2"] for r in rows}
 
 
 STYLES = ["before_attach", "after_attach", "blocks_wrapped", "blocks_in_place", "function"]

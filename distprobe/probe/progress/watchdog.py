@@ -25,6 +25,8 @@ STALL_STEPS = 5
 TIMEOUT_SHARE = 0.8
 DUMPS_KEPT = 4
 _TICK = 0.25
+# A shorter pause costs no look at the stack.
+_SUSPECT_SECONDS = 2.0
 # A thread that is found at so many different places is busy, and not blocked or polling.
 _MOVING_PLACES = 4
 # How long the end of the job waits for its last dump.
@@ -105,14 +107,15 @@ class Watchdog:
         # Holding a frame can move the freeing of its tensors to this thread.
         if CAPTURE.graphs and idle < self._seconds:
             return
-        if not self.samples_lines and idle < self._tick:
+        suspect = idle >= min(_SUSPECT_SECONDS, self._seconds / 2)
+        if not (suspect or self.samples_lines):
             return
         phase, stack = position.phase, stacks.texts(stacks.frames_of_thread(position.thread))
         if self.samples_lines:
             position.sampled = phase, own_line(stack)
         self._places.append(stack)
         if self._dumped != self._moved:
-            due = idle >= min(1.0, self._seconds) and idle >= self._limit()
+            due = suspect and idle >= self._limit()
         else:
             # A rank may have become stuck, or busy, or stuck elsewhere, since its dump.
             last, moving = self._dumps[-1], self._is_moving()

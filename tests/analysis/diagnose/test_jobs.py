@@ -113,8 +113,8 @@ def test_a_hang_gives_every_ranks_stack_and_last_tensor(folder_of):
     ],
 )
 def test_a_finding_about_time_or_memory_names_the_cause(folder_of, name, phrases):
-    (only,) = diagnosed(folder_of(name))[1].findings
-    assert [phrase for phrase in phrases if phrase not in only.message + only.causes[0]] == []
+    first = diagnosed(folder_of(name))[1].findings[0]
+    assert [phrase for phrase in phrases if phrase not in first.message + first.causes[0]] == []
 
 
 def test_the_printed_command_runs(folder_of, capsys):
