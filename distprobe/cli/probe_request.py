@@ -9,6 +9,7 @@ from distprobe.cli.config.compose import compose_config
 from distprobe.format.attach_config import command_line_keys, parse_config
 from distprobe.format.msprobe import read_config
 from distprobe.format.ranges import parse_ranges
+from distprobe.format.remote.urls import as_url
 from distprobe.format.selection import parse_selections
 from distprobe.lifecycle.latest import RUNS
 from distprobe.lifecycle.request import Request
@@ -42,7 +43,8 @@ def make_request(keys: Mapping[str, Any], recorded: Mapping[str, Any] | None = N
         read_config(checked.msprobe_config)
     paths = {"run_dir": checked.run_dir, "msprobe_config": checked.msprobe_config}
     absolute = {
-        key: path and str(Path(path).expanduser().absolute()) for key, path in paths.items()
+        key: path and (as_url(path) or str(Path(path).expanduser().absolute()))
+        for key, path in paths.items()
     }
     settled = {"merge": checked.merge, "list_names": checked.list_names, "config": recorded}
     return Request({**keys, **absolute, **settled}, str(RUNS.absolute()))

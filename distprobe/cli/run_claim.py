@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from distprobe.format.attempts import read_attempts
 from distprobe.format.errors import ConfigError, DistprobeError
 from distprobe.format.folder import RunFolder
+from distprobe.format.remote.urls import as_url
 from distprobe.lifecycle.latest import LATEST
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ def claimed_run(run_dir: str | None, world: "World", *, keep: bool) -> Iterator[
         with tempfile.TemporaryDirectory() as scratch:
             yield join_run(scratch)
         return
+    if run_dir is not None and as_url(run_dir):
+        raise ConfigError(
+            "the built-in workloads keep their checkpoints in run_dir, so it must be a folder; "
+            "a URL is for your own script or command"
+        )
     folder = join_run(run_dir)
     world.gather(None)
     try:

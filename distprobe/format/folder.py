@@ -7,6 +7,8 @@ from pathlib import Path
 
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import InputError
+from distprobe.format.remote.mirror import mirror
+from distprobe.format.remote.urls import as_url, url_of
 from distprobe.format.text import read_json
 from distprobe.format.version import FORMAT_VERSION, check_version
 
@@ -65,7 +67,15 @@ def export_receipt(output: Path, form: str) -> Path:
 
 
 def open_folder(path: str | Path) -> RunFolder:
-    """The run at `path`."""
+    """The run at `path`. For one at a URL, that is its mirror, brought up to date."""
+    if (url := as_url(path) or url_of(path)) is None:
+        return _open_local(path)
+    if (root := mirror(url)) is None:
+        raise InputError(f"{url} has no run: it has no run.json; give the run_dir of a capture")
+    return _open_local(root)
+
+
+def _open_local(path: str | Path) -> RunFolder:
     root = Path(path).expanduser().resolve()
     marker = root / "run.json"
     if not root.exists():
@@ -87,4 +97,4 @@ def create_folder(path: str | Path, run_id: str | None = None) -> RunFolder:
     marker = {"format_version": FORMAT_VERSION, "run_id": run_id or uuid.uuid4().hex}
     with suppress(FileExistsError):
         write_json(root / "run.json", marker, overwrite=False)
-    return open_folder(root)
+    return _open_local(root)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from distprobe.format.ranges import format_numbers
+from distprobe.format.remote.urls import as_url, url_of
 
 _KINDS = {
     "activation": "the output of {}",
@@ -51,7 +52,12 @@ def some(names: Sequence[str], limit: int = 3) -> str:
 
 
 def as_argument(path: str | Path) -> str:
-    """`path`, relative if it lies in the working folder, and never like a flag."""
+    """`path`, relative if it lies in the working folder, and never like a flag.
+
+    The spool or the mirror of a run at a URL is called by that URL.
+    """
+    if url := as_url(path) or url_of(path):
+        return url
     with suppress(ValueError, OSError):
         path = Path(path).relative_to(Path.cwd())
     return f"./{path}" if str(path).startswith("-") else str(path)

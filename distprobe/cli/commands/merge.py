@@ -10,6 +10,7 @@ from distprobe.analysis.reader import Reader
 from distprobe.analysis.summary import live_fingerprints, update_summary
 from distprobe.cli.overview import Line, describe, print_lines
 from distprobe.format.errors import ConfigError, InputError
+from distprobe.format.remote.mirror import publish
 from distprobe.format.wording import shell_path
 
 
@@ -62,6 +63,9 @@ def merge_run(
         notes = check_checkpoints(folder, saved)
     result, path = Reader(folder, merged), shell_path(folder.root)
     written = (folder.summary, folder.checkpoint_table, folder.manifests, folder.shards)
+    publish(
+        folder.root, [folder.summary, folder.checkpoint_table, *folder.manifests.glob("*.json")]
+    )
     files = ", ".join(p.name + "/" * p.is_dir() for p in written if p.exists())
     print_lines(
         [

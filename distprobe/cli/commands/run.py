@@ -25,6 +25,8 @@ from distprobe.format.attempts import (
 )
 from distprobe.format.errors import ConfigError, DistprobeError
 from distprobe.format.folder import RunFolder, create_folder, open_folder
+from distprobe.format.remote.store import reaching
+from distprobe.format.remote.urls import as_url
 from distprobe.lifecycle.child import exit_like, run_child
 from distprobe.lifecycle.commands import (
     claim_closing,
@@ -112,6 +114,22 @@ def _close(folder: RunFolder, finished: bool) -> None:
             run_command(command, stream=2)
 
 
+def _run_into_url(url: str, request: Request, command: Sequence[str], merge: bool) -> int:
+    """The ranks upload their own files, and the merge is left to a reader."""
+    assert request.notes
+    with reaching(url) as store:
+        store.listing(recursive=False)
+    status, stopped = run_child(command, {**os.environ, **request.variables()})
+    if not read_notes(request.notes, "joined"):
+        silent = read_notes(request.notes, "silent")
+        if not (status or read_notes(request.notes, "refused")):
+            why = silent[0][0] if silent else f"nothing was captured: {_NO_TORCH}"
+            print(f"distprobe: {why}", file=sys.stderr)
+    elif merge:
+        print_commands([["diagnose" if status or stopped else "merge", url]])
+    return status
+
+
 def run(args: argparse.Namespace) -> int:
     command = args.after_dashes
     _check_command(command)
@@ -123,6 +141,8 @@ def run(args: argparse.Namespace) -> int:
             request.keys | {"merge": False} | ({"run_dir": f"{notes}/run"} if lists_names else {})
         )
         request = replace(request, keys=keys, name=new_run_name(uuid.uuid4().hex[:6]), notes=notes)
+        if url := as_url(request.keys["run_dir"] or ""):
+            return exit_like(_run_into_url(url, request, command, merge is not False))
         proposed = Path(request.keys["run_dir"] or Path(request.runs, str(request.name)))
         before = _last_attempt(proposed)
         status, stopped = run_child(command, {**os.environ, **request.variables()})

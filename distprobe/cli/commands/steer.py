@@ -13,6 +13,7 @@ from distprobe.format.attempts import read_attempts, read_ranks
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.folder import RunFolder, open_folder
 from distprobe.format.ranges import format_numbers
+from distprobe.format.remote.urls import as_url
 from distprobe.format.selection import check_ranks
 from distprobe.format.steering import SteeringFiles, parse_changes, steered, steering_files
 from distprobe.format.text import read_json
@@ -86,6 +87,8 @@ def _choose_step(answers: Answers, ranks: list[int], waited: float, at: int | No
 
 
 def run(args: argparse.Namespace) -> int:
+    if as_url(args.run):
+        raise InputError("distprobe cannot steer a run at a URL: its ranks do not look there")
     folder = open_folder(args.run)
     changes = parse_changes(args.changes)
     attempts = read_attempts(folder)

@@ -20,6 +20,8 @@ from distprobe.cli.watching.progress import Progress
 from distprobe.cli.watching.screen import Screen
 from distprobe.format.errors import ConfigError, InputError
 from distprobe.format.folder import RunFolder, open_folder
+from distprobe.format.remote.mirror import mirror
+from distprobe.format.remote.urls import as_url
 
 _POLL = 0.2
 # A rank that dies changes no file, so the run is looked at this often in any case.
@@ -88,6 +90,12 @@ def _open_streams(args: argparse.Namespace) -> Iterator[Stream]:
 
 
 def _await_run(path: str, view: Lines) -> RunFolder:
+    if url := as_url(path):
+        if mirror(url) is None:
+            view.waiting(f"waiting for a job to start the run {path}")
+        while mirror(url) is None:
+            time.sleep(_IDLE_LOOK / 5)
+        return open_folder(url)
     root = Path(path).expanduser()
     if root.exists() and not root.is_dir():
         raise InputError(f"{path} is a file; give the run_dir of a capture")

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from distprobe.format.attempts import RankRecord, read_ranks
+from distprobe.format.remote.urls import url_of
 from distprobe.lifecycle.commands import (
     claim_closing,
     closing_commands,
@@ -89,6 +90,11 @@ def merge_if_last(output: RankOutput, settings: Settings, stream: int) -> None:
         output.folder, finished=finished, merge=settings.merge is not False, msprobe_dump=dump
     )
     if not commands:
+        return
+    if url_of(output.folder.root):
+        # The shards have left this node, and the job should not wait for them to be fetched.
+        if launch.rank == 0:
+            print_commands(commands)
         return
     ranks: list[RankRecord] = []
     if finished and (settings.merge or launch.one_node is not False):

@@ -9,6 +9,7 @@ from distprobe.format.attempts import AttemptRecord, RankRecord
 from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder
 from distprobe.format.ranges import parse_ranges
+from distprobe.format.remote.urls import url_of
 from distprobe.format.version import library_versions
 from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.launch import current_launch, slurm_facts
@@ -19,11 +20,13 @@ from distprobe.probe.output.ray_workers import save_between_tasks
 from distprobe.probe.output.recorder import Recorder
 from distprobe.probe.output.rendezvous import join_attempt, withdraw_run
 from distprobe.probe.output.termination import before_termination
+from distprobe.probe.output.uploading import Uploader
 from distprobe.probe.output.writer import Writer
 from distprobe.probe.settings import Settings
 
 # torchrun sends SIGKILL 30 s after SIGTERM.
 _TERMINATION_TIMEOUT = 10.0
+_UPLOAD_TIMEOUT = 60.0
 
 
 class RankOutput:
@@ -60,12 +63,16 @@ class RankOutput:
             )
         except OSError as error:
             raise ConfigError(f"cannot write to run_dir {folder.root}: {error.strerror}") from None
+        url = url_of(folder.root)
+        self._uploader = Uploader(url, folder, self.record, self.errors) if url else None
         self._forget_signal = before_termination(self._terminated)
         self._forget_ray = save_between_tasks(self.writer, self.errors)
 
     def _terminated(self) -> None:
         self.record.status = "terminated"
         self.writer.close(_TERMINATION_TIMEOUT)
+        if self._uploader is not None:
+            self._uploader.close(_TERMINATION_TIMEOUT)
 
     def close(self, status: str, error: BaseException | None = None) -> bool:
         """Write everything out. Returns False if the disk did not answer in time.
@@ -76,6 +83,8 @@ class RankOutput:
             self.record.exception, self.record.exception_traceback = exception_texts(error)
         self.record.status = status
         answered = self.writer.close()
+        if self._uploader is not None:
+            self._uploader.close(_UPLOAD_TIMEOUT)
         self._forget_signal()
         self._forget_ray()
         if lost := self.record.rows_dropped:

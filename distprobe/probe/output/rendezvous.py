@@ -26,9 +26,11 @@ from distprobe.format.atomic import locked
 from distprobe.format.attempts import AttemptRecord, rank_path, read_attempts, write_attempt
 from distprobe.format.errors import ConfigError
 from distprobe.format.folder import RunFolder, create_folder
+from distprobe.format.remote.urls import as_url
 from distprobe.lifecycle.latest import RUNS, make_latest, new_run_name, restore_latest
 from distprobe.probe import torch_private
 from distprobe.probe.launch import Launch, current_launch, in_process_group, restart_count
+from distprobe.probe.output.uploading import open_spool
 
 # The seconds to sleep before each try of the store. No try starts after `_STORE_PATIENCE` seconds.
 STORE_PAUSES = (0.0, 0.1, 0.5)
@@ -120,7 +122,11 @@ def join_run(
     try:
         if run_dir is None:
             root = _unnamed_root(runs, name, launch)
-        folder = create_folder(root, None if launch.one_node else _shared_run_id(launch))
+        run_id = None if launch.one_node else _shared_run_id(launch)
+        if run_dir is not None and (url := as_url(run_dir)):
+            folder = open_spool(url, launch.rank, run_id)
+        else:
+            folder = create_folder(root, run_id)
         for part in (folder.attempts, folder.shards):
             part.mkdir(exist_ok=True)
             tempfile.NamedTemporaryFile(dir=part, prefix=".", suffix=".tmp").close()

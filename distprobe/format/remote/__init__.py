@@ -1,0 +1,1 @@
+"""Runs at a URL, such as `s3://bucket/run`."""
