@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # Runs distprobe.capture on every node of the job. Its arguments are the capture command's:
 #
-#   sbatch --nodes=2 --gpus-per-node=8 capture.sbatch +probe=health -- train.py --lr 3e-4
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=32 --mem=256G \
+#       capture.sbatch +probe=health -- train.py --lr 3e-4
+#
+# A node has one task, which starts all its ranks. The CPUs and memory below are for one rank.
 #
 # From the environment:
 #   PYTHON           the interpreter that has distprobe (python)
@@ -12,6 +15,8 @@
 #
 #SBATCH --job-name=distprobe-capture
 #SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=32G
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@120
 #SBATCH --open-mode=append
@@ -31,6 +36,13 @@ if [ -z "${MASTER_ADDR:-}" ]; then
     MASTER_ADDR=$(scontrol show node "${nodes[0]}" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 fi
 
+ranks=${NPROC_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+cpus=${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}
+if [[ $ranks =~ ^[0-9]+$ ]] && [ "$cpus" -lt $((2 * ranks)) ]; then
+    echo "distprobe: $ranks ranks share $cpus CPUs on each node, which will slow them;" \
+        "submit with --cpus-per-task=$((4 * ranks)) and a --mem to match" >&2
+fi
+
 time_is_up=false
 # Signalling srun itself would kill the ranks outright, before they have written their rows.
 trap 'time_is_up=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
@@ -42,7 +54,7 @@ srun --ntasks-per-node=1 --kill-on-bad-exit=0 \
     bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' torchrun \
     "${PYTHON:-python}" -m torch.distributed.run \
     --nnodes="$SLURM_JOB_NUM_NODES" \
-    --nproc_per_node="${NPROC_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" \
+    --nproc_per_node="$ranks" \
     --master_addr="$MASTER_ADDR" \
     --master_port="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
     -m distprobe.capture "${run_dir[@]}" "$@" &

@@ -9,6 +9,8 @@
 #SBATCH --job-name=distprobe-merge
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=8G
 set -uo pipefail
 
 run=${1:?give the run folder}

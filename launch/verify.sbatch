@@ -8,6 +8,8 @@
 #SBATCH --job-name=distprobe-verify
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=8G
 set -euo pipefail
 
 exec "${PYTHON:-python}" -m distprobe verify "$@"

@@ -77,6 +77,24 @@ def test_the_built_in_job_runs_on_two_nodes_and_is_merged_and_reported(cluster, 
     assert attempt.slurm == {"job_id": capture, "nodes": "n[1-2]", "restart_count": "0"}
 
 
+@pytest.mark.parametrize(
+    ("ranks", "options", "expected"),
+    [
+        ("", [], {"CPUs/Task": "4", "MinMemoryNode": "32G"}),
+        ("2", [], {"CPUs/Task": "8", "MinMemoryNode": "64G"}),
+        ("2", ["--cpus-per-task=3", "--mem=5G"], {"CPUs/Task": "3", "MinMemoryNode": "5G"}),
+        ("2", ["--mem-per-cpu=2G"], {"CPUs/Task": "8", "MinMemoryCPU": "2G"}),
+    ],
+)
+def test_the_jobs_ask_for_cpus_and_memory(cluster, launch, tmp_path, ranks, options, expected):
+    command = (launch / "submit.sh", "--hold", *options)
+    jobs = re.findall(r"job (\d+)", cluster.run(*command, cwd=tmp_path, NPROC_PER_NODE=ranks))
+    capture, merge = map(cluster.job, jobs)
+    cluster.run("scancel", *reversed(jobs))
+    assert {key: capture.get(key) for key in expected} == expected
+    assert (merge["CPUs/Task"], merge["MinMemoryNode"]) == ("4", "8G")
+
+
 def test_the_warning_signal_requeues_and_the_merge_follows_a_failure(cluster, launch, tmp_path):
     (tmp_path / "my train.py").write_text(SCRIPT)
     arguments = ["two words", "*", "$HOME", "it's", "", "--", "run_dir=no"]
