@@ -187,16 +187,18 @@ class Follower:
         points, reached = [], {}
         for attempt in run.merged.coverage:
             ends = [
-                steps.last_step
+                held.last_step
                 for each in run.merged.segments
-                for steps in each.segment.steps or [Batch(attempt.attempt, 0, LAST_STEP)]
-                if steps.attempt == attempt.attempt
+                for held in each.segment.steps or [Batch(attempt.attempt, 0, LAST_STEP)]
+                if held.attempt == attempt.attempt
             ]
             first, last = self._next.get(attempt.attempt, FIRST_STEP), max(ends, default=FIRST_STEP)
             if attempt is run.merged.coverage[-1]:
                 last = min(last, unsettled - 1)
             if ends and first <= last:
-                window = run.fork(Batch(attempt.attempt, first, last))
+                # Only the times come from the shards.
+                steps = Batch(attempt.attempt, first, last)
+                window = run.fork(steps, FIRST_STEP if self._in_full else LAST_STEP)
                 if new := read_points(window, attempt.attempt, in_full=self._in_full):
                     points += new
                     reached[attempt.attempt] = new[-1].step + 1

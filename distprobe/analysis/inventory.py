@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,21 +62,25 @@ class ShardFile:
         )
 
 
+def _entries(folder: str, seen: set[str]) -> Iterator[os.DirEntry[str]]:
+    if (real := os.path.realpath(folder)) in seen:
+        return
+    seen.add(real)
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((e for e in listing if e.name[0] != "."), key=attrgetter("name"))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError(f"cannot list {error.filename}: {error.strerror}") from None
+    yield from (entry for entry in entries if not entry.is_dir())
+    for entry in filter(os.DirEntry.is_dir, entries):
+        yield from _entries(entry.path, seen)
+
+
 def list_files(top: Path) -> Iterator[Path]:
     """The files under `top`, but not the hidden ones, which writers have not finished."""
-    seen = set()
-    for parent, folders, names in os.walk(top, followlinks=True, onerror=_unless_gone):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-
-
-def _unless_gone(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError):
-        raise InputError(f"cannot list {error.filename}: {error.strerror}")
+    return (Path(entry.path) for entry in _entries(str(top), set()))
 
 
 def check_footer(file: pq.ParquetFile, path: Path, run_id: str) -> bool:
@@ -142,7 +147,8 @@ def _mark_copies(files: list[ShardFile], folder: RunFolder) -> Iterator[ShardFil
             original = file.path
             if len(group) > 1 and file.spans and not file.problem:
                 original = originals.setdefault(sha256_of(folder.shards / file.path), file.path)
-            yield replace(file, copy_of="" if original == file.path else original)
+            copy_of = "" if original == file.path else original
+            yield file if copy_of == file.copy_of else replace(file, copy_of=copy_of)
 
 
 def take_inventory(folder: RunFolder, known: list[ShardFile]) -> list[ShardFile]:
@@ -150,15 +156,21 @@ def take_inventory(folder: RunFolder, known: list[ShardFile]) -> list[ShardFile]
     # A file that would not open is tried again: the fault may have been the file system's.
     readable = {file.path: file for file in known if file.spans}
     files = []
-    for path in list_files(folder.shards):
-        status = path.stat() if path.exists() else path.lstat()
-        file = ShardFile(str(path.relative_to(folder.shards)), status.st_size, status.st_mtime_ns)
-        old = readable.get(file.path)
-        same = old and (old.size, old.mtime_ns) == (file.size, file.mtime_ns)
-        files.append(old if old and same else _inspect_shard(file, folder))
-    if set(files) != set(known):
+    # This runs for every file at every look, which is why it makes no `Path`.
+    start = len(str(folder.shards)) + 1
+    for entry in _entries(str(folder.shards), set()):
+        try:
+            status = entry.stat()
+        except OSError:
+            status = entry.stat(follow_symlinks=False)
+        path, stamp = entry.path[start:], (status.st_size, status.st_mtime_ns)
+        if (old := readable.get(path)) and (old.size, old.mtime_ns) == stamp:
+            files.append(old)
+        else:
+            files.append(_inspect_shard(ShardFile(path, *stamp), folder))
+    if sorted(files, key=attrgetter("path")) != known:
         files = list(_mark_copies(files, folder))
-    return sorted(files, key=lambda file: file.path)
+    return sorted(files, key=attrgetter("path"))
 
 
 def spans_by_attempt(files: Iterable[ShardFile]) -> defaultdict[int, list[Span]]:

@@ -128,7 +128,10 @@ def write_ledger(root: Path, ledger: Ledger, summary: os.stat_result | None) -> 
 
 
 def _changes(old: Ledger, new: Ledger) -> Iterator[Batch]:
-    for file in {f for f in old.files if f.usable} ^ {f for f in new.files if f.usable}:
+    # An unchanged file is nearly always the same object, and those need no hashing.
+    same = {*map(id, old.files)} & {*map(id, new.files)}
+    before, now = ({f for f in each.files if id(f) not in same and f.usable} for each in (old, new))
+    for file in before ^ now:
         yield from (Batch(span.attempt, span.first_step, span.last_step) for span in file.spans)
     yield from (Batch(attempt, FIRST_STEP, LAST_STEP) for attempt in old.own_loss ^ new.own_loss)
     for owner in {*old.missing_from, *new.missing_from}:

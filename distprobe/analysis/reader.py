@@ -14,7 +14,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distprobe.analysis.coverage import Coverage, with_last_tensors
+from distprobe.analysis.coverage import FIRST_STEP, Coverage, with_last_tensors
 from distprobe.analysis.database import (
     Connection,
     HeldFile,
@@ -76,21 +76,21 @@ class Reader:
         self._scratch = scratch
         self.merged = merged
         self._window: Batch | None = None
-        self._among = 1
+        self._shards_from = FIRST_STEP
         self._checked = None
         with suppress(OSError), folder.checkpoint_table.open("rb") as handle:
             self._checked = HeldFile(handle, folder.checkpoint_table)
         # The checkpoints that have changed since they were checked, each with how.
         self.changed = _changed_since_merge(self._checked, folder)
 
-    def fork(self, window: Batch | None = None, among: int = 1) -> "Reader":
+    def fork(self, window: Batch | None = None, shards_from: int = FIRST_STEP) -> "Reader":
         """The same run on a connection of its own, with only the steps of `window` if given.
 
-        `among` is how many connections share the memory.
+        The shards, which cost far more to read than the summary, may begin at a later step.
         """
         other = copy.copy(self)
         vars(other).pop("_connection", None)
-        other._window, other._among = window, among
+        other._window, other._shards_from = window, shards_from
         return other
 
     def _select_steps(self) -> tuple[str, str]:
@@ -99,9 +99,10 @@ class Reader:
         summary = select_segments(merged.segments, window)
         if window is None:
             return select_shards(self.folder, merged.files), summary
-        shards = select_shards(self.folder, (file for file in merged.files if file.holds(*window)))
-        steps = "attempt = {} AND step BETWEEN {} AND {}".format(*window)
-        return f"FROM ({shards}) WHERE {steps}", f"FROM ({summary}) WHERE {steps}"
+        later = window._replace(first_step=max(window.first_step, self._shards_from))
+        shards = select_shards(self.folder, (file for file in merged.files if file.holds(*later)))
+        steps = "FROM ({}) WHERE attempt = {} AND step BETWEEN {} AND {}"
+        return steps.format(shards, *later), steps.format(summary, *window)
 
     @cached_property
     def _connection(self) -> Connection:
@@ -110,7 +111,7 @@ class Reader:
         queries = (*self._select_steps(), _without_stale_matches(checkpoints, self.changed))
         tables = zip(("shards", "summary", "checkpoints"), queries, strict=True)
         views = "".join(f"CREATE VIEW {name} AS {query};" for name, query in tables)
-        connection = connect(self._among)
+        connection = connect()
         connection.execute(views + read_sql("views"))
         return connection
 

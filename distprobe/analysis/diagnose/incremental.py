@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from distprobe.analysis.coverage import LAST_STEP
+from distprobe.analysis.coverage import FIRST_STEP, LAST_STEP
 from distprobe.analysis.diagnose.empty import has_ended
 from distprobe.analysis.diagnose.findings import Finding, Skipped
 from distprobe.analysis.inventory import ShardFile, Span
@@ -26,6 +27,8 @@ from distprobe.format.atomic import atomic_path
 
 # A window's history has at least so many steps, and so many of one rank's rows.
 HISTORY_STEPS, HISTORY_ROWS = 32, 20_000
+# That is in the summary. Past those steps, it has the shards only as far as these go.
+_HISTORY_FILES, _HISTORY_SHARD_ROWS = 200, 500_000
 # A slow trend shows in no window. Whole passes at this spacing cost five times the last of them.
 GROWTH = 1.25
 # These rules describe the ranks as they are now, so each look's findings replace the last's.
@@ -82,7 +85,7 @@ def _rules_digest() -> str:
 
 
 def _identity(file: ShardFile) -> str:
-    return _digest((file.path, file.size, file.mtime_ns))
+    return f"{file.path} {file.size} {file.mtime_ns}"
 
 
 def _situation(run: Reader) -> str:
@@ -135,6 +138,16 @@ def _history_start(spans: Sequence[Span], step: int) -> int:
     return min(start, step - HISTORY_STEPS)
 
 
+def _shards_start(spans: Sequence[Span], step: int) -> int:
+    """The first step of which the history for new steps from `step` on may have the shards."""
+    earlier = sorted((s for s in spans if s.first_step < step), key=lambda span: -span.last_step)
+    rows = accumulate(span.rows for span in earlier)
+    for count, (span, total) in enumerate(zip(earlier, rows, strict=True)):
+        if count >= _HISTORY_FILES or total > _HISTORY_SHARD_ROWS:
+            return min(span.last_step + 1, step - HISTORY_STEPS)
+    return FIRST_STEP
+
+
 class _Looker:
     """One look at a run that has shards."""
 
@@ -148,30 +161,32 @@ class _Looker:
         self._last_step = max((span.last_step for span in self._spans), default=-1)
         self._situation = _situation(run)
         # Two files, since `watch` looks at windows while a whole pass runs.
-        name = f".diagnosed-{_digest(sorted(thresholds.items()))}"
+        name = f".diagnosed-{_digest(sorted((k, float(v)) for k, v in thresholds.items()))}"
         self._whole_path, self._since_path = (
             run.merged.cache / f"{name}{part}.json" for part in ("", "-since")
         )
 
-    def _window(self, first_new: int) -> Batch:
-        return Batch(self._attempt, _history_start(self._spans, first_new), LAST_STEP)
+    def _check_window(self, first_new: int) -> Checked:
+        window = Batch(self._attempt, _history_start(self._spans, first_new), LAST_STEP)
+        return self._check(self._run.fork(window, _shards_start(self._spans, first_new)))
 
-    def _is_small(self, window: Batch) -> bool:
-        """Whether the window is under half of the run."""
+    def _is_small(self, first_new: int) -> bool:
+        """Whether the window for new steps from `first_new` on has under half of the run's rows."""
+        start = max(find(self._spans, first_new) for find in (_history_start, _shards_start))
         inside = sum(
             span.rows * min(1, n / (span.last_step - span.first_step + 1))
             for span in self._spans
-            if (n := span.last_step - window.first_step + 1) > 0
+            if (n := span.last_step - start + 1) > 0
         )
         return 2 * inside < self._rows
 
     def is_long(self) -> bool:
-        return self._rows > HISTORY_ROWS and self._is_small(self._window(self._last_step + 1))
+        return self._rows > HISTORY_ROWS and self._is_small(self._last_step + 1)
 
     def whole_pass(self) -> Checked:
         checked = self._check(self._run)
         # A rule may take a window's first step for the job's, and then it always will.
-        latest = self._check(self._run.fork(self._window(self._last_step + 1)))
+        latest = self._check_window(self._last_step + 1)
         settled = sorted({_key(each) for each in (*checked.findings, *latest.findings)})
         run = (self._situation, self._rows, self._last_step)
         look = _Look(uuid.uuid4().hex, *run, settled, list(self._files), checked)
@@ -196,12 +211,12 @@ class _Looker:
             or not self._files.keys() >= set(last.files)
             or any(span.attempt != self._attempt for span in new)
         )
-        if not self._is_small(self._window(first_new)):
+        if not self._is_small(first_new):
             # The window would cost as much as the whole pass, so it is cut to the last steps.
             due, first_new = True, self._last_step + 1 - HISTORY_STEPS
         if due and allow_whole:
             return self.whole_pass()
-        now = self._check(self._run.fork(self._window(first_new)))
+        now = self._check_window(first_new)
         findings, unsettled = self._joined(last, now, first_new)
         due = due or unsettled or not set(last.checked.kinds) >= set(now.kinds)
         if due and allow_whole:

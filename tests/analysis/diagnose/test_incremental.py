@@ -10,6 +10,7 @@ from distprobe import open_run
 from distprobe.analysis import diagnose as diagnosing
 from distprobe.analysis.diagnose import diagnose, incremental
 from distprobe.analysis.reader import read_run
+from distprobe.cli import main
 from distprobe.format.attempts import RankRecord, write_rank
 from distprobe.format.folder import open_folder
 from tests.analysis.runs import row, statistics, write_run, write_shards
@@ -88,9 +89,10 @@ def test_a_late_spike_and_nan_are_found_in_windows_and_kept(folder, first_steps)
     assert first_steps[4] == 0
 
 
-def test_a_rank_that_fails_while_the_other_runs_is_found_in_a_window(folder, first_steps):
+def test_a_rank_that_fails_while_the_other_runs_is_found_in_a_window(folder, first_steps, capsys):
     write_rank(folder, RankRecord(0, 1, status="failed", exception="ValueError: x", last_step=399))
-    assert [each.rule for each in open_run(folder.root).diagnose().findings] == ["missing_rank"]
+    assert main(["diagnose", str(folder.root)]) == 1
+    assert "rank 1 failed with ValueError: x" in capsys.readouterr().out
     assert first_steps == [368]
 
 
