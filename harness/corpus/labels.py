@@ -1,0 +1,83 @@
+"""Faults in the labels of a language model."""
+
+import torch.nn.functional as F
+
+from harness.corpus.case import case
+from harness.corpus.loops import fit, own_loss
+from harness.corpus.models import llama
+from harness.corpus.samples import EOS, IGNORE, collate, text_batches
+
+
+@case("huggingface/open-r1/pull/494")
+def end_token_masked(faulty):
+    """The end token is also the padding, and is masked with it, so the model never learns
+    to stop."""
+
+    def collator(rows):
+        batch = collate(rows, pad=EOS)
+        if faulty:
+            batch["labels"][batch["input_ids"] == EOS] = IGNORE
+        return batch
+
+    return fit(llama(pad_token_id=EOS), text_batches(collate_fn=collator), own_loss)
+
+
+@case("huggingface/trl/pull/1625")
+def padding_in_loss(faulty):
+    """The labels are a copy of the padded inputs, so the model is trained to predict padding."""
+
+    def collator(rows):
+        batch = collate(rows)
+        return batch | {"labels": batch["input_ids"].clone()} if faulty else batch
+
+    return fit(llama(), text_batches(collate_fn=collator), own_loss)
+
+
+@case("huggingface/transformers/issues/27517")
+def labels_not_shifted(faulty):
+    """The labels are not shifted, so each position is trained to copy its own input."""
+
+    def loss(model, batch):
+        labels = batch.pop("labels")
+        logits = model(**batch).logits
+        if not faulty:
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    return fit(llama(), text_batches(), loss)
+
+
+@case("huggingface/transformers/pull/37830")
+def labels_shifted_twice(faulty):
+    """The labels are shifted before a loss that shifts them again, so it predicts two ahead."""
+
+    def loss(model, batch):
+        labels = batch.pop("labels")
+        logits = model(**batch).logits
+        if faulty:
+            logits, labels = logits[:, :-1].contiguous(), labels[:, 1:].contiguous()
+        return model.loss_function(logits, labels, vocab_size=model.config.vocab_size)
+
+    return fit(llama(), text_batches(), loss)
+
+
+@case("QwenLM/Qwen3-ASR/pull/212")
+def prompt_mask_with_left_padding(faulty):
+    """The prompt is masked by column in a left-padded batch, so shorter rows train on their
+    prompt."""
+
+    def collator(rows):
+        batch = collate(rows, side="left")
+        if faulty:
+            batch["labels"][:, :5] = IGNORE
+        else:
+            batch["labels"][batch["attention_mask"].cumsum(1) <= 5] = IGNORE
+        return batch
+
+    return fit(llama(), text_batches(collate_fn=collator), own_loss)
+
+
+@case("huggingface/trl/pull/3091")
+def end_token_never_added(faulty):
+    """No end token is added to the samples, so the model never learns to stop."""
+    return fit(llama(), text_batches(end=() if faulty else (EOS,)), own_loss)

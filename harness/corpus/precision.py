@@ -1,0 +1,60 @@
+"""Faults of range and rounding."""
+
+import torch
+
+from harness.corpus.case import case
+from harness.corpus.loops import adamw, fit, next_token
+from harness.corpus.models import Block, Decoder
+from harness.corpus.samples import collate, sentences, text_batches
+from harness.corpus.state import pretrained
+
+
+@case("NVIDIA-NeMo/Automodel/pull/2379")
+def adamw_in_bfloat16(faulty):
+    """AdamW updates bfloat16 weights directly, so most small updates are lost to rounding."""
+    model = Decoder()
+    model.load_state_dict(pretrained())
+    if faulty:
+        for weight in model.parameters():
+            weight.data = weight.data.bfloat16()
+
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return next_token(model, batch)
+
+    return fit(model, text_batches(), loss, adamw(model, 2e-5))
+
+
+@case("huggingface/transformers/issues/12225", tensor=r"blocks\.1")
+def float16_overflow(faulty):
+    """A model with large activations runs in float16, where one layer's output overflows."""
+    model = Decoder()
+    with torch.no_grad():
+        model.blocks[1].mlp[0].weight *= 400
+        model.blocks[1].mlp[2].weight *= 1000
+    optimizer, scaler = adamw(model), torch.amp.GradScaler("cpu", enabled=faulty)
+    for batch in text_batches(10):
+        with torch.autocast("cpu", torch.float16, enabled=faulty):
+            loss = next_token(model, batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model
+
+
+@case("pytorch/pytorch/issues/41508", step=5, tensor=r"blocks\.0")
+def fully_masked_row(faulty):
+    """Padding and a local window mask a whole row of attention, whose softmax is then NaN."""
+
+    class Local(Block):
+        def attend(self, q, k, v, mask):
+            mask = mask.triu(-3)
+            if not faulty:
+                mask = mask | torch.eye(mask.shape[-1], dtype=torch.bool)
+            return (q @ k.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+
+    rows = sentences(96, 12, 14)
+    rows[42] = rows[42][:5]
+    batches = torch.utils.data.DataLoader(rows, 8, collate_fn=collate)
+    return fit(Decoder(blocks=(Local, Local)), batches, next_token)
