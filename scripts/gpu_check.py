@@ -37,7 +37,7 @@ TESTS = {
         "a device-side assert, a stuck stream, graph capture, no host sync, the memory budget",
     ),
     "progress": (
-        ["tests/gpu/test_timing.py"],
+        ["tests/gpu/test_timing.py", "tests/gpu/test_stalls.py"],
         "phase times, device memory and stalls",
     ),
 }
