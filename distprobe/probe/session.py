@@ -13,9 +13,10 @@ from distprobe.probe.collectors.fast_path import FastPath
 from distprobe.probe.collectors.gradients import Gradients
 from distprobe.probe.collectors.inputs import record_inputs
 from distprobe.probe.collectors.scopes import Scopes
-from distprobe.probe.collectors.state import OptimizerState, Values
+from distprobe.probe.collectors.state import OptimizerState
 from distprobe.probe.collectors.stop_on_nan import StopOnNan
 from distprobe.probe.collectors.updates import Updates
+from distprobe.probe.collectors.values import Values
 from distprobe.probe.hooks.modules import Found
 from distprobe.probe.model.inspection import Model, least_precise
 from distprobe.probe.model.optimizers import restored_steps

@@ -210,6 +210,11 @@ def hide_from_fast_path(layer: nn.Module) -> Callable[[], None]:
     return restore
 
 
+def is_prehooked(module: nn.Module) -> bool:
+    """Whether the job has a forward pre-hook on it."""
+    return not _own_hook_ids.issuperset(getattr(module, "_forward_pre_hooks", ()))
+
+
 def pre_hooks(module: nn.Module) -> list[Any]:
     return [hook for _, hook in module._forward_pre_hooks.items()]
 

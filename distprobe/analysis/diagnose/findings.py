@@ -8,7 +8,7 @@ from typing import Any
 
 from distprobe.format.wording import shell_path
 
-_JSON_KEYS = ("rule", "severity", "step", "ranks", "kind", "name", "message")
+_JSON_KEYS = ("rule", "severity", "step", "ranks", "kind", "name", "message", "slot", "attempt")
 NO_ROWS_YET = "the run has no rows yet"
 
 
@@ -40,6 +40,15 @@ class Finding:
         needs_no_escapes = not re.search(r'[$`"\\!]', self.query)
         query = f'"{self.query}"' if needs_no_escapes else shlex.quote(self.query)
         return f"distprobe query {shell_path(run)} {query}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _JSON_KEYS} | {
+            "ranks": list(self.ranks),
+            "evidence": list(self.evidence),
+            "causes": list(self.causes),
+            "consequences": [each.as_json() for each in self.consequences],
+            "query": self.query,
+        }
 
 
 @dataclass(frozen=True)
@@ -81,14 +90,12 @@ class Diagnosis:
     def as_json(self) -> dict[str, Any]:
         """What `distprobe diagnose --json` prints."""
         return {
-            "findings": [
-                {key: getattr(finding, key) for key in _JSON_KEYS} | {"ranks": list(finding.ranks)}
-                for finding in self.findings
-            ],
+            "findings": [finding.as_json() for finding in self.findings],
             "skipped": [
                 {"rule": each.rule, "needs": each.needs}
                 | ({"error": each.error} if each.error else {})
                 for each in self.skipped
             ],
+            "notes": list(self.notes),
             **({"nothing_captured": self.nothing_captured} if self.nothing_captured else {}),
         }

@@ -19,15 +19,7 @@ _QUIET = 10.0
 
 def finding_json(finding: Finding, root: Path) -> dict[str, Any]:
     """A finding as `diagnose --json` has it, with what a message about it needs."""
-    (short,) = Diagnosis((finding,), ()).as_json()["findings"]
-    return {
-        "attempt": finding.attempt,
-        "evidence": finding.evidence,
-        "causes": finding.causes,
-        **short,
-        "run": str(root),
-        "command": finding.command(root),
-    }
+    return finding.as_json() | {"run": str(root), "command": finding.command(root)}
 
 
 class Lines:
@@ -98,4 +90,4 @@ class JsonLines(Lines):
         self._print("progress", **fields, ranks=look.states)
 
     def end(self, diagnosis: Diagnosis, root: Path, status: int) -> None:
-        self._print("end", status=status, **diagnosis.as_json(), notes=diagnosis.notes)
+        self._print("end", status=status, **diagnosis.as_json())

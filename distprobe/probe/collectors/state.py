@@ -1,4 +1,4 @@
-"""The probes of a model's state: params, buffers, optimizer, and what is saved."""
+"""The `optimizer` probe, and the tensors of a model that a save holds."""
 
 from collections.abc import Iterable
 
@@ -6,13 +6,9 @@ from distprobe.probe.model import quantized
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import is_dtensor
 from distprobe.probe.model.weights import Weight
-from distprobe.probe.output.recorder import quietly
 from distprobe.probe.output.rows import Item
 from distprobe.probe.step.collector import Collector
 from distprobe.probe.step.update import Update
-
-# Four-bit codes take eight times their size as float32.
-_DECODED = 8
 
 
 def _values(weights: Iterable[Weight], slot: str = "") -> list[Item]:
@@ -32,35 +28,6 @@ def saved_items(model: Model, label: str, buffers: bool = True) -> list[Item]:
             for item in _values([buffer], label):
                 items.append(item if shared else item._replace(layout=model.topology.local))
     return items
-
-
-class Values(Collector):
-    """`params` and `buffers`, as the step's forward will use them."""
-
-    def join(self, model: Model) -> None:
-        for kind in ("param", "buffer"):
-            weights = (weight for weight in self.context.weights(kind) if weight.model == model.key)
-            self._record(kind, weights)
-
-    def _record(self, kind: str, weights: Iterable[Weight]) -> None:
-        items = []
-        for weight in weights:
-            if (stored := weight.value()) is None:
-                continue
-            if not quantized.is_quantized(weight, stored[0]):
-                items.append(Item(weight.name, *stored, "", weight.module_type))
-                continue
-            if not self.context.rows.device_budget.allows(
-                stored[0], _DECODED * stored[0].nbytes, "large quantised weights are not read"
-            ):
-                continue
-            with quietly():
-                values, slot = quantized.decode(weight, stored)
-            # Recorded at once, so that there is never a decoded copy of the whole model.
-            items.append(Item(weight.name, *values, slot, weight.module_type))
-            self.context.rows.record(kind, items)
-            items = []
-        self.context.rows.record(kind, items)
 
 
 class OptimizerState(Collector):

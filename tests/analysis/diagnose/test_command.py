@@ -34,14 +34,19 @@ def outputs(path, factor, name="block"):
 
 
 def test_json_has_exactly_the_documented_keys_and_an_error_exits_1(tmp_path, capsys):
-    assert main(["diagnose", outputs(tmp_path, np.nan), "--json"]) == 1
+    run = outputs(tmp_path, np.nan)
+    assert main(["diagnose", run, "--json"]) == 1
     printed = json.loads(capsys.readouterr().out)
-    assert list(printed) == ["findings", "skipped"]
+    assert list(printed) == ["findings", "skipped", "notes"]
+    (found,) = distprobe.open_run(run).diagnose().findings
+    assert found.evidence and found.causes
     assert printed["findings"] == [
         {
             **{"rule": "non_finite", "severity": "error", "step": 6, "ranks": [1]},
-            **{"kind": "activation", "name": "block"},
+            **{"kind": "activation", "name": "block", "slot": "", "attempt": 0},
             "message": "first NaN in the output of block on rank 1",
+            **{"evidence": list(found.evidence), "causes": list(found.causes)},
+            **{"consequences": [], "query": found.query},
         }
     ]
     assert {"rule": "replayed_data", "needs": "inputs"} in printed["skipped"]

@@ -7,6 +7,7 @@ import numpy as np
 from distprobe.analysis.database import literal, read_sql
 from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.ranks.replicas import is_local_sgd
 from distprobe.analysis.diagnose.wording import likewise, over_steps, tensor
 from distprobe.format.wording import count, numbered
 
@@ -89,7 +90,7 @@ def _explain(first: Row, terms: list[Row], tolerance: float) -> tuple[str, str, 
 
 def _bad_reduction(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     rows = context.rows("ranks/bad_reduction", limits) if _summed(context) else []
-    if not rows:
+    if not rows or is_local_sgd(context):
         return
     first = rows[0]
     names = [row["name"] for row in rows if row["first_rank"] == first["first_rank"]]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.ranks import undeclared
 from distprobe.analysis.diagnose.wording import likewise, over_ranks, tensor
 from distprobe.format.wording import count, numbered
 
@@ -11,6 +12,19 @@ _ACROSS_TP = (
     "sequence parallelism, with no sum of this gradient over the tensor-parallel group",
     "tensor-parallel ranks that were given different batches or dropout seeds",
 )
+_BEHIND = (
+    "a sharded optimizer's weight that is gathered after its module has run, or never",
+    "a rank that skipped the optimizer's step alone",
+)
+_ZEROS = (
+    "a transfer between devices that delivered zeros",
+    "a rank that clears or skips its gradients alone, as after an overflow that only it saw",
+)
+
+
+def is_local_sgd(context: RuleContext) -> bool:
+    """Whether the ranks train apart for a few steps and then average their weights."""
+    return bool(context.rows("ranks/averaged"))
 
 
 def _first(context: RuleContext, *kinds: str) -> list[Row]:
@@ -34,11 +48,17 @@ def _finding(
     size = "their fingerprints differ"
     if distance is not None:
         size += f", by {distance:.2g} of its norm" if distance else ", in the lowest bits"
+    what = f"differs on {ranks} from its other replicas" if minority else f"differs between {ranks}"
+    if first["zero_ranks"] and first["kind"] == "grad":
+        first["ranks"], causes = first["zero_ranks"], causes or _ZEROS
+        what = f"is all zeros on {numbered('rank', first['ranks'])}, unlike its other replicas"
+    elif first["old_ranks"] and not first["all_old"] and first["kind"] == "param":
+        first["ranks"], causes = first["old_ranks"], causes or _BEHIND
+        what = f"is a step behind on {numbered('rank', first['ranks'])} when the forward uses it"
     return finding(
         first,
         "error",
-        f"{tensor(first)} differs "
-        + (f"on {ranks} from its other replicas" if minority else f"between {ranks}"),
+        f"{tensor(first)} {what}",
         f"{size}; replicas differ in {count(first['n_steps'], 'captured step')}",
         "" if first["agreed_at"] is None else f"they were equal at step {first['agreed_at']}",
         likewise(rows),
@@ -48,11 +68,23 @@ def _finding(
     )
 
 
+def _not_gathered(context: RuleContext) -> list[Row]:
+    """Updates and state that differ, unless the weights were seen to be equal afterwards.
+
+    A sharded optimizer updates each weight on one rank, and may gather it only when it is used.
+    """
+    rows = _first(context, "update", "optimizer_state")
+    later = "FROM tensor_rows WHERE kind = 'param' AND name = $name AND step > $step LIMIT 1"
+    if rows and rows[0]["kind"] == "update":
+        if context.run.sql(later, {key: rows[0][key] for key in ("name", "step")}):
+            return []
+    return rows
+
+
 def _drift(context: RuleContext, limits: Limits) -> Iterator[Finding]:
-    weights = _first(context, "param", "saved_param") or _first(
-        context, "update", "optimizer_state"
-    )
-    if not weights:
+    yield from undeclared.drift(context)
+    weights = _first(context, "param", "saved_param") or _not_gathered(context)
+    if not weights or is_local_sgd(context):
         return
     for grad in _first(context, "grad")[:1]:
         if grad["across_tp"] and grad["step"] < weights[0]["step"] + (
@@ -75,7 +107,7 @@ def _drift(context: RuleContext, limits: Limits) -> Iterator[Finding]:
 
 def _unsynced(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     rows = _first(context, "grad")
-    if not rows:
+    if not rows or is_local_sgd(context):
         return
     if not rows[0]["across_tp"]:
         yield _finding(context, rows)

@@ -5,10 +5,15 @@ WITH fits AS (
         sqrt(greatest(0, 1 - ae * ae / (aa * ee))) AS error_without,
         sqrt(greatest(0, 1 - (new * ae + old * ap) / aa)) AS error_with
     FROM gradient_sums WHERE numel >= 16 AND aa > 0 AND ee > 0 AND pp > 0
-), stale AS (
+), judged AS (
+    SELECT *, det > 1e-9 * ee * pp AND old > 0 AND new > 0 AND error_with < $tolerance
+        AND error_without > 10 * error_with + if(coarse, 0.02, 0.001) AS fits
     FROM fits
-    WHERE det > 1e-9 * ee * pp AND old > 0 AND new > 0 AND error_with < $tolerance
-        AND error_without > 10 * error_with + if(coarse, 0.02, 0.001)
+), stale AS (
+    -- If a reduction goes wrong, a few gradients of low rank may fit by chance, and the rest do not.
+    FROM judged
+    QUALIFY fits AND count(*) FILTER (fits) OVER (PARTITION BY step)
+        >= count(*) FILTER (error_with >= $tolerance AND NOT faint) OVER (PARTITION BY step)
 )
 SELECT attempt, step, kind, name, first_rank, error_with, error_without,
     (SELECT count(DISTINCT step) FROM stale) AS n_steps

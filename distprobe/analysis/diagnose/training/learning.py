@@ -97,9 +97,7 @@ def _no_gradient(context: RuleContext, limits: Limits) -> Iterator[Finding]:
 def _not_updated(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     has_updates = "update" in context.kinds
     has_values = has_updates or "param" in context.kinds
-    rows = context.rows(
-        "training/not_updated", limits, has_updates=has_updates, has_values=has_values
-    )
+    rows = context.rows("training/not_updated", limits, has_values=has_values)
     for first in rows[:1]:
         first["kind"] = "update" if has_updates else "grad"
         reason = "no optimizer holds it"

@@ -1,11 +1,14 @@
 -- Parameters that have a gradient and stand still, from some step to the last.
-WITH moves AS (
+WITH signs AS (
     SELECT step, name, first_rank, n_zero < numel AS moved FROM tensor_rows
     WHERE kind = 'update' AND numel > 0 AND n_zero IS NOT NULL
     UNION ALL
     SELECT step, name, first_rank,
         fingerprint != lead(fingerprint) OVER (PARTITION BY name, first_rank, attempt ORDER BY step)
-    FROM tensor_rows WHERE kind = 'param' AND NOT $has_updates
+    FROM tensor_rows WHERE kind = 'param'
+), moves AS (
+    -- A sharded optimizer's update may reach this rank's copy only when the weight is next used.
+    SELECT step, name, first_rank, bool_or(moved) AS moved FROM signs GROUP BY ALL
 ), chances AS (
     SELECT attempt, step, name, first_rank, seq, dtype, lr, abs_max, moved,
         lr IS NULL AND eps IS NULL AS unheld,
