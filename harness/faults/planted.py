@@ -292,7 +292,8 @@ def _layers_as_blocks(trainer):
     vars(trainer.module)["blocks"] = list(trainer.module.layers)
 
 
-_TIMED = {"steps": 26, "attach": {"probes": "timing"}}
+# A short `stall_seconds` has the line sampled often enough for so short a job.
+_TIMED = {"steps": 26, "attach": {"probes": "timing", "stall_seconds": 1}}
 # A rank may be late by chance in the steps just before its fault begins.
 _ABOUT_AT = range(AT - 2, AT + 3)
 _FP16 = {"autocast": torch.float16}

@@ -82,9 +82,11 @@ def shards(run_dir, **filters):
 
 
 def summary(run_dir):
+    """The summary's rows of tensors, by their keys."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", distprobe.DistprobeWarning)
         rows = distprobe.open_run(run_dir).summary().to_pylist()
+    rows = [row for row in rows if row["kind"] != "timing"]
     return {(r["step"], r["kind"], r["name"], r["slot"], r["first_rank"]): r for r in rows}
 
 

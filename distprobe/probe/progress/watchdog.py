@@ -24,7 +24,7 @@ STALL_STEPS = 5
 # NCCL aborts the process at a collective's timeout, so the dump comes after this share of it.
 TIMEOUT_SHARE = 0.8
 DUMPS_KEPT = 4
-_TICK = 0.25
+_TICK = 1.0
 # A shorter pause costs no look at the stack.
 _SUSPECT_SECONDS = 2.0
 # A thread that is found at so many different places is busy, and not blocked or polling.

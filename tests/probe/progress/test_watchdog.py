@@ -80,7 +80,7 @@ def test_a_held_gil_is_on_record_until_it_is_released(job, tmp_path):
 
 def test_a_job_that_never_stalls_leaves_no_file_and_zero_turns_the_watchdog_off(tmp_path):
     model = Slow()
-    for seconds in (30, 0):
+    for seconds in (3, 0):
         with attach(model, SlowSGD(model), tmp_path, "timing", stall_seconds=seconds):
             time.sleep(0.4)
     assert list(tmp_path.glob("attempts/*/stacks/*")) == []
