@@ -1,4 +1,4 @@
-# Preset: every probe but reference.
+# Preset: every probe but reference, pulse and preflight.
 all:
   steps: null
   ranks: null

@@ -71,6 +71,7 @@ SHARDS = pa.schema(
         ("earlier_steps", pa.list_(pa.int64())),
         ("earlier_fingerprints", pa.list_(pa.string())),
         *TIMING,
+        ("detail", pa.string()),
     ]
 )
 

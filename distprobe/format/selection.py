@@ -33,12 +33,15 @@ PROBES = {
     "reference": ProbeType("reference", "module"),
     "timing": ProbeType("timing", "step"),
     "pulse": ProbeType("pulse", "parameter"),
+    "preflight": ProbeType("preflight", "input"),
 }
-_HEALTH = tuple(name for name in PROBES if name not in ("buffers", "reference", "pulse"))
+# These slow a step many times over, so they are in no preset.
+_ON_REQUEST = ("reference", "preflight")
+_HEALTH = tuple(name for name in PROBES if name not in ("buffers", "pulse", *_ON_REQUEST))
 PRESETS = {
     "health": _HEALTH,
     "monitor": (*_HEALTH, "pulse"),
-    "all": tuple(name for name in PROBES if name not in ("reference", "pulse")),
+    "all": tuple(name for name in PROBES if name not in ("pulse", *_ON_REQUEST)),
 }
 # Under `monitor`, the probes of tensors take the first steps of each attempt, and then four in a
 # row at growing intervals.
@@ -154,6 +157,8 @@ def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection,
     for probe, own in _own_keys(named).items():
         if scheduled and probe in _HEALTH and "steps" not in own:
             own = {"steps": MONITOR_STEPS, "first_steps": MONITOR_FIRST_STEPS, **own}
+        if probe == "preflight" and "steps" not in own:
+            own = {"steps": 0, "first_steps": 1, **own}
         if probe == "pulse":
             # The norm is the whole model's only if every rank adds its share.
             own["ranks"] = "all"

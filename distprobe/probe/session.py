@@ -23,6 +23,7 @@ from distprobe.probe.model.optimizers import restored_steps
 from distprobe.probe.model.surroundings import ModuleRegistry
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.recorder import quietly, without_collection
+from distprobe.probe.preflight.collector import Preflight
 from distprobe.probe.progress.tracker import Progress
 from distprobe.probe.rerun.reference import Reference
 from distprobe.probe.settings import Settings
@@ -48,6 +49,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     OptimizerState,
     Reference,
     FastPath,
+    Preflight,
 )
 _PULSE = {"pulse"}
 # Comparing a model with its last inspection takes as long as the pulse, so a step that has nothing
@@ -254,6 +256,7 @@ class Session:
                 self.begin()
         if clock.running:
             self.losses.from_backward(loss, inputs, unscaled)
+            self._tell(lambda collector: collector.backward(loss))
 
     def reduced(self, optimizer: Any) -> None:
         if self.clock.running:

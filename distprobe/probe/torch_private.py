@@ -58,6 +58,17 @@ def unobserved() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
+def saved_by(node: Any) -> dict[str, Any] | None:
+    """What an autograd node has saved, by argument, or None if reading it would run a hook.
+
+    Under activation checkpointing, such a hook reruns the forward pass.
+    """
+    names = [name for name in dir(node) if name.startswith(("_saved_", "_raw_saved_"))]
+    if any(getattr(node, name).unpack_hook for name in names if name.startswith("_raw")):
+        return None
+    return {name[7:]: getattr(node, name) for name in names if name.startswith("_saved_")}
+
+
 def negated(tensors: list[Tensor]) -> list[Tensor]:
     """A copy of each tensor with its sign turned. On a GPU, many share one launch."""
     return list(torch._foreach_neg(tensors)) if tensors else []
@@ -113,6 +124,7 @@ def drop_empty_hooks(tensor: Any) -> None:
 
 # Modules
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
 _own_hook_ids: set[int] = set()
 _HOOK_DICTS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),

@@ -52,7 +52,7 @@ def _of_run(run: Reader, attempt: int | None, steps: Ranges) -> Side:
     tensors = run.sql(
         "SELECT kind, name, slot, first_rank FROM summary"
         # These kinds measure one run's own rounding and speed.
-        " WHERE kind NOT IN ('reference', 'reference_error', 'timing', 'pulse')"
+        " WHERE kind NOT IN ('reference', 'reference_error', 'timing', 'pulse', 'preflight')"
         " AND list_contains(?::INTEGER[], attempt) GROUP BY kind, name, slot, first_rank"
         " ORDER BY first_rank, min(seq), kind, name, slot",
         [sorted(set(attempts.values()))],

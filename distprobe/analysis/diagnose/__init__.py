@@ -10,6 +10,7 @@ from typing import Any
 from distprobe.analysis.diagnose.context import SYMPTOMS, Rule, RuleContext
 from distprobe.analysis.diagnose.empty import QUIET_FLIGHT, has_ended, why_empty
 from distprobe.analysis.diagnose.findings import NO_ROWS_YET, Diagnosis, Finding, Skipped
+from distprobe.analysis.diagnose.flow.results import preflight_notes
 from distprobe.analysis.diagnose.incremental import Checked, check_again
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.analysis.reader import Reader
@@ -105,6 +106,7 @@ def _notes(context: RuleContext) -> Iterator[str]:
     thinned = (record.thinned_from for each in context.coverage for record in each.records)
     if (since := min((step for step in thinned if step is not None), default=None)) is not None:
         yield f"disk_budget ran short, so after step {since} tensors have rows only at events"
+    yield from preflight_notes(context)
     yield from context.run.left_out()
 
 

@@ -1,6 +1,7 @@
 """The table of rules, with likelier root causes first. That order breaks ties between findings."""
 
 from distprobe.analysis.diagnose.context import Rule
+from distprobe.analysis.diagnose.flow import leaks
 from distprobe.analysis.diagnose.numerics.non_finite import NON_FINITE
 from distprobe.analysis.diagnose.numerics.precision import OVERFLOW_RISK, UNDERFLOW
 from distprobe.analysis.diagnose.numerics.trends import GROWTH, SPIKE
@@ -29,6 +30,12 @@ RULES: tuple[Rule, ...] = (
     STALE_GRADS,
     BAD_REDUCTION,
     MISSING_RANK,
+    leaks.SAMPLE_LEAK,
+    leaks.FUTURE_LEAK,
+    leaks.DOCUMENT_LEAK,
+    leaks.PADDING_LEAK,
+    leaks.IGNORED_INPUT,
+    leaks.IGNORED_POSITIONS,
     REPLAYED_DATA,
     OVERFLOW_RISK,
     UNDERFLOW,

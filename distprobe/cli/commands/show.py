@@ -151,7 +151,7 @@ def run(args: argparse.Namespace) -> int:
     # Saved weights have their own lines above, and would repeat for every checkpoint.
     rest = "" if "kind" in filters else " AND kind != 'saved_param'"
     # Rows of timing describe no tensor.
-    rest += " AND kind != 'timing'"
+    rest += " AND kind NOT IN ('timing', 'preflight')"
     opened.sql(f"CREATE VIEW shown AS FROM {source} WHERE {where(SUMMARY, filters)}{rest}")
     trends = opened.sql(read_sql("trends")).to_pylist()
     if filters and not trends and not remarks:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.hooks.modules import Call
 from distprobe.probe.model.inspection import Model
@@ -58,6 +60,9 @@ class Collector:
 
     def join(self, model: Model) -> None:
         """A model takes part in this step, and has not run in it yet."""
+
+    def backward(self, loss: Tensor) -> None:
+        """A backward pass is about to start from `loss`, whose graph is still whole."""
 
     def reduced(self, optimizer: Any) -> None:
         """A trainer has reduced the gradients of this optimizer, or with None of all of them."""

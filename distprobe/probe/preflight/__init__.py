@@ -1,0 +1,1 @@
+"""The `preflight` probe: reruns a model with part of its batch changed, and sees what moves."""

@@ -1,0 +1,67 @@
+"""Finds torch's loss functions in the graph under a loss, with what each one was given.
+
+Autograd has saved a loss function's arguments for the backward pass, so nothing is patched and
+nothing is copied. A loss in compiled code or under activation checkpointing is not found.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from distprobe.probe import torch_private
+
+# The start of the name of each function's autograd node.
+_FUNCTIONS = {
+    "NllLoss": "nll_loss",
+    "MseLoss": "mse_loss",
+    "SmoothL1Loss": "smooth_l1_loss",
+    "HuberLoss": "huber_loss",
+    "BinaryCrossEntropyWithLogits": "binary_cross_entropy_with_logits",
+    "BinaryCrossEntropy": "binary_cross_entropy",
+}
+# A loss function is a few operations from the scalar, so the search need not enter the model.
+_MAX_NODES = 48
+_MODEL_NODES = ("Addmm", "Mm", "Bmm", "Convolution", "Embedding", "CompiledFunction")
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """One call of a loss function. `cross_entropy` shows as `nll_loss` of log-probabilities."""
+
+    function: str
+    prediction: Tensor
+    target: Tensor
+    # The function's other arguments, such as `ignore_index`, `weight` or `beta`.
+    options: dict[str, Any]
+
+
+def _criterion(node: Any, function: str) -> Criterion | None:
+    saved = torch_private.saved_by(node)
+    if saved is None or saved.get("self") is None or saved.get("target") is None:
+        return None
+    if "ignore_index" in saved:
+        # It is saved as an unsigned number.
+        saved["ignore_index"] = (saved["ignore_index"] + 2**63) % 2**64 - 2**63
+    prediction, target = saved.pop("self"), saved.pop("target")
+    if type(prediction) is not Tensor or torch_private.is_fake(prediction):
+        return None
+    return Criterion(function, prediction.detach(), target.detach(), saved)
+
+
+def criteria_under(loss: Tensor) -> list[Criterion]:
+    """The calls of loss functions from which `loss` was computed, the nearest first."""
+    found: list[Criterion | None] = []
+    seen: set[Any] = set()
+    waiting: deque[Any] = deque([loss.grad_fn])
+    while waiting and len(seen) < _MAX_NODES:
+        if (node := waiting.popleft()) is None or node in seen:
+            continue
+        seen.add(node)
+        name = type(node).__name__.partition("Backward")[0].removesuffix("2D")
+        if name in _FUNCTIONS:
+            found.append(_criterion(node, _FUNCTIONS[name]))
+        elif name not in _MODEL_NODES:
+            waiting.extend(following for following, _ in node.next_functions)
+    return [criterion for criterion in found if criterion is not None]
