@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from distprobe.analysis.coverage import FIRST_STEP, LAST_STEP, Coverage, RankCoverage
+from distprobe.analysis.coverage import FIRST_STEP, LAST_STEP, Coverage
 from distprobe.analysis.curves import Point, read_points
 from distprobe.analysis.diagnose import Diagnosis, Finding, diagnose
 from distprobe.analysis.diagnose.incremental import EVENTS, PRESENT
-from distprobe.analysis.diagnose.ranks.progress import _is_gone
+from distprobe.analysis.diagnose.ranks.progress import stopped_ranks
 from distprobe.analysis.ledger import Batch
 from distprobe.analysis.reader import Reader, Scratch, read_run
 from distprobe.format.errors import DistprobeError
@@ -47,12 +47,6 @@ class Look:
     @property
     def has_finished(self) -> bool:
         return bool(self.heard) and set(self.states) == {"finished"}
-
-
-def _state(rank: RankCoverage, silence: float) -> str:
-    if rank.status == "running" and rank.record and _is_gone(rank.record, silence):
-        return "dead"
-    return rank.status
 
 
 def _unsettled_from(attempt: Coverage, running: list[int]) -> int:
@@ -160,9 +154,11 @@ class Follower:
         run = read_run(self.folder.root, self._scratch)
         coverage, states = run.merged.coverage, defaultdict(list)
         latest = coverage[-1] if coverage else Coverage(0, None, ())
-        for rank in latest.ranks:
-            if rank.status != "unselected":
-                states[_state(rank, self._thresholds["missing_rank.silence"])].append(rank.rank)
+        silence = self._thresholds["missing_rank.silence"]
+        _, by_rank = stopped_ranks(self.folder, latest, over=False, silence=silence)
+        for rank, state in by_rank.items():
+            if state != "unselected":
+                states[state].append(rank)
         unsettled = _unsettled_from(latest, [] if last else states.get("running", []))
         if last:
             self._passes.stop()

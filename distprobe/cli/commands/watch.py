@@ -182,6 +182,10 @@ class _Watch:
             self._view.waiting(f"the job has stopped; waiting {left:.0f} s for a restart")
         return left
 
+    def _has_changed(self) -> bool:
+        # Opening the mirror of a run at a URL is what fetches its new files.
+        return _is_replaced(self._follower.folder) or self._follower.may_have_news()
+
     def until_the_end(self) -> Look | None:
         """The last look at the run, or None if it is deleted first."""
         while not _is_replaced(self._follower.folder):
@@ -192,7 +196,7 @@ class _Watch:
                     return look
             deadline = time.monotonic() + min(_IDLE_LOOK, self._patience(look) if look else 0)
             time.sleep(self._args.interval)
-            while time.monotonic() < deadline and not self._follower.may_have_news():
+            while time.monotonic() < deadline and not self._has_changed():
                 time.sleep(_POLL)
         return None
 
