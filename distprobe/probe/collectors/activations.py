@@ -119,7 +119,9 @@ class Activations(Collector):
         if "activation" in wanted and not recomputed:
             context.rows.record("activation", items)
         if "pulse" in wanted and not recomputed:
-            context.pulse.outputs(items, call.compiled)
+            # Compiled code reuses its results' memory. Inside a block, tensor parallelism reduces
+            # outputs in place, which leaves no trace in their version counters.
+            context.pulse.outputs(items, may_wait=not call.compiled and name in model.blocks)
         if "activation_grad" in wanted and not call.compiled:
             for (_, tensor), item in zip(tensors, items, strict=True):
                 if tensor.requires_grad:

@@ -19,6 +19,7 @@ from distprobe.probe.patching import patch
 from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
 from distprobe.probe.step.update import Update
+from distprobe.probe.step.waiting import Waiting
 
 KINDS = frozenset({"grad", "unclipped_grad", "local_grad"})
 
@@ -55,6 +56,8 @@ class Gradients(Collector):
         guarded = partial(context.errors.guarded, "capture gradients")
         self._on_gradient = guarded(self._gradient)
         self._on_output_gradient = guarded(lambda _: self._queue_unclipped())
+        self._waiting = Waiting(context.rows.device_budget, self._read_local, self._lost_local)
+        self._on_graph_done = context.rows.catch_up = guarded(self._waiting.flush)
         self._on_backward_end = guarded(self._backward_ended)
         self._untap, self._retap = guarded(self._before_swap), guarded(self._tap)
         self._unpatch = patch(torch.utils, "swap_tensors", self._swap)
@@ -167,10 +170,31 @@ class Gradients(Collector):
         # Megatron's fused kernels add to main_grad themselves, and hand autograd a dummy.
         if "local_grad" in context.clock.kinds and weight in self._local:
             if not getattr(weight.held(), "grad_added_to_main_grad", False):
-                placed = weight.place_local(gradient, _reduce_scale(self._models[weight], weight))
-                item = Item(weight.name, *placed, "", weight.module_type, context.clock.loss_scale)
-                context.rows.record("local_grad", [item])
+                self._record_local(weight, gradient)
         self._queue_unclipped()
+
+    def _record_local(self, weight: Weight, gradient: Tensor) -> None:
+        values, layout = weight.place_local(gradient, _reduce_scale(self._models[weight], weight))
+        item = Item(
+            weight.name, values, layout, "", weight.module_type, self.context.clock.loss_scale
+        )
+        # While the gradient itself is held, autograd puts a copy in .grad for the job to reduce.
+        # A hook of the job's own could still reduce it in place, and leave no trace of that.
+        tap, was_waiting = self._taps.get(weight), bool(self._waiting)
+        may_wait = values is gradient and tap is not None and tap.is_alone
+        self._waiting.add(item, values, may_wait and torch_private.in_backward())
+        if self._waiting and not was_waiting:
+            torch_private.when_graph_is_done(self._on_graph_done)
+
+    def _read_local(self, items: list[Item], gradients: list[Tensor]) -> None:
+        self.context.rows.record("local_grad", items)
+
+    def _lost_local(self, count: int) -> None:
+        reason = "the job changed a gradient before it was read; from now on each is read at once"
+        self.context.rows.drop(count, reason)
+
+    def end(self) -> None:
+        self._waiting.step_ended()
 
     def _queue_unclipped(self) -> None:
         if not self._queued and "unclipped_grad" in self.context.clock.kinds:
@@ -281,6 +305,7 @@ class Gradients(Collector):
         return items
 
     def close(self) -> None:
+        self._on_graph_done()
         self._unpatch()
         self._disarm()
         self._module_hooks.renew({})

@@ -44,6 +44,11 @@ class ParameterHook:
     def __init__(self, parameter: Tensor, hook: Callable[[Any], None]) -> None:
         self._handle = parameter.register_hook(hook)
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the parameter has no other hook on its gradient."""
+        return len(self._handle.hooks_dict_ref() or ()) == 1
+
     def is_on(self, parameter: Tensor) -> bool:
         return torch_private.holds_hook(parameter, self._handle)
 

@@ -224,6 +224,8 @@ class Writer:
             # The loss and the other rows of those steps go into the same file.
             least = 0
         self._attempt("fetch rows from the device", collect)
+        # A NaN in a loss that has just come must not be told of before the output that made it.
+        self._attempt("follow the pulse", follow_pulse)
         if self._flight and release:
             self._accept(self._flight.release())
         return any(alarms) or len(self._non_finite) > known

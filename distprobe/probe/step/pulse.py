@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from distprobe.probe import torch_private
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.model.optimizers import inner_optimizers, setting
 from distprobe.probe.model.weights import Weight
@@ -21,9 +22,9 @@ from distprobe.probe.output.rows import Item
 from distprobe.probe.output.samples import KIND, OPTIONS, Described, Sample, Tensors
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock
-from distprobe.probe.step.outputs import Outputs
 from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
 from distprobe.probe.step.update import Storage
+from distprobe.probe.step.waiting import Waiting
 from distprobe.stats import Meter, Piece
 
 # A step that never ends hands its outputs over once there are this many.
@@ -54,7 +55,12 @@ class Pulse:
     ) -> None:
         self._catalog, self._clock, self._recorder = catalog, clock, recorder
         self._trained: weakref.WeakKeyDictionary[Any, _Trained] = weakref.WeakKeyDictionary()
-        self._outputs = Outputs(recorder.budget.device, errors)
+        self._errors = errors
+        self._waiting = Waiting(recorder.budget.device, self._read_outputs, self._lost_outputs)
+        # The outputs that have been measured since the last sample, and whether any were lost.
+        self._outputs: list[Described] = []
+        self._meter = Meter(OPTIONS)
+        self._incomplete = False
         # By the id of the optimizer, the unclipped gradients that its next step will apply.
         self._unclipped: dict[int, Sample | None] = {}
         # The backward passes of this step, and of the one before.
@@ -63,23 +69,40 @@ class Pulse:
     def plan(self) -> None:
         self._trained.clear()
 
-    def outputs(self, items: Sequence[Item], compiled: bool) -> None:
+    def outputs(self, items: Sequence[Item], may_wait: bool) -> None:
         if self._recorder.forked:
             return
         for name, tensor, layout, slot, kind, *_ in items:
             if tensor is not None and tensor.is_floating_point():
                 described = Described(name, slot, kind, tensor.dtype, tensor.shape, layout)
-                self._outputs.add(described, tensor, compiled)
+                with torch_private.unobserved():
+                    self._waiting.add(described, tensor.detach(), may_wait)
         if len(self._outputs) >= _MAX_OUTPUTS:
             self._submit_outputs()
 
+    def _read_outputs(self, described: list[Described], tensors: list[Tensor]) -> None:
+        with quietly():
+            self._meter.add([Piece(tensor) for tensor in tensors])
+        self._outputs += described
+
+    def _lost_outputs(self, count: int) -> None:
+        self._incomplete = True
+        self._errors.warn(
+            "pulse outputs",
+            "one step's pulse has no row of the blocks' outputs, since the job changed or freed "
+            "one before it was read; from now on each is read at once",
+        )
+
     def backward_starts(self) -> None:
-        self._outputs.read_waiting()
+        self._waiting.flush()
 
     def _submit_outputs(self) -> None:
-        if (taken := self._outputs.take()) is not None:
-            tensors, readings = Tensors(taken[0]), taken[1]
-            self._submit(Sample(self._clock.step, "activation", time.time(), tensors, readings))
+        self._waiting.flush()
+        outputs, self._outputs, readings = self._outputs, [], self._meter.take()
+        if outputs and not self._incomplete:
+            step = self._clock.step
+            self._submit(Sample(step, "activation", time.time(), Tensors(outputs), readings))
+        self._incomplete = False
 
     def _submit(self, sample: Sample) -> None:
         sample.has_rows = sample.kind in self._clock.kinds
@@ -127,6 +150,7 @@ class Pulse:
 
     def step_ended(self) -> None:
         self._submit_outputs()
+        self._waiting.step_ended()
         self._unclipped.clear()
         self._usual_passes, self._n_passes = self._n_passes, 0
 

@@ -1,6 +1,6 @@
 """Where the parts of a probe put their rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from distprobe.probe.output.rank import RankOutput
@@ -17,6 +17,8 @@ class RowSink:
         self._output, self._recorder = output, output.recorder
         self.device_budget = output.recorder.budget.device
         self._clock, self._catalog = clock, catalog
+        # Files the local gradients that are waiting, so that they keep their place in the order.
+        self.catch_up: Callable[[], None] = lambda: None
 
     @property
     def rank(self) -> int:
@@ -28,6 +30,8 @@ class RowSink:
 
     def record(self, kind: str, items: Sequence[Item], keep: tuple[str, ...] | None = None) -> None:
         if items:
+            if kind != "local_grad":
+                self.catch_up()
             keep = self._catalog.copies(kind) if keep is None else keep
             self._recorder.record(self._clock.step, kind, items, keep)
 
@@ -36,6 +40,7 @@ class RowSink:
         return self._recorder.hold(kind, items, self._catalog.copies(kind))
 
     def release(self, kind: str, held: Held) -> None:
+        self.catch_up()
         self._recorder.release(self._clock.step, kind, held)
 
     def keep(self, kind: str, items: Sequence[Item]) -> None:
@@ -45,6 +50,9 @@ class RowSink:
     def flush(self, release: bool = False) -> None:
         """Write soon. With `release`, write what the flight recorder holds back as well."""
         self._output.writer.flush_soon(release)
+
+    def drop(self, count: int, reason: str) -> None:
+        self._recorder.drop(count, reason)
 
     def skip(self, name: str, reason: str) -> bool:
         """Record that `name` could not be checked. Returns whether that is news."""

@@ -101,6 +101,35 @@ def test_the_pulse_takes_three_launches_a_step_and_waits_for_nothing(gpu, tmp_pa
     assert {(row["loss_scale"], row["lr"]) for row in rows} == {(64, 2.0**-10)}
 
 
+@pytest.mark.parametrize("hook", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_local_gradients_share_launches_and_are_read_before_the_job_reduces_them(
+    gpu, tmp_path, hook
+):
+    def reduce(tensor):
+        # Like a collective, a write to `.data` leaves the version counter as it was.
+        (tensor if hook == "register_hook" else tensor.grad).data.mul_(3)
+
+    model, optimizer = job(lr=0.0)
+    model(batch(0)).square().mean().backward()
+    expected = gradients(model)
+    with attach(model, optimizer, tmp_path, ["local_grads", "activation_grads"]):
+        for step in range(3):
+            optimizer.zero_grad()
+            before, loss = gpu.n_launches, model(batch(0)).square().mean()
+            if step == 2:
+                getattr(model.head.weight, hook)(reduce)
+            loss.backward()
+            launches = gpu.n_launches - before
+            optimizer.step()
+        gpu.keep_up()
+    assert launches < len(expected)
+    # The first step reads each at once.
+    order = [[row["name"] for row in shards(tmp_path, step=step)] for step in (0, 2)]
+    assert order[0] == order[1]
+    for row in shards(tmp_path, kind="local_grad"):
+        describes(row, expected[row["name"]])
+
+
 def test_a_copy_is_not_read_until_all_of_it_has_arrived(gpu):
     pending = transfer.to_host(torch.arange(6, dtype=torch.float64))
     gpu.run(at_most=1)

@@ -1,0 +1,80 @@
+"""Keeps small tensors that hooks see one by one, so that many are read in one launch.
+
+A launch for each would cost more than the reading itself. A tensor that waits could be changed in
+place, so none does until a whole step has shown that the job leaves them alone.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from distprobe.probe import torch_private
+from distprobe.probe.output.device_budget import DeviceBudget
+
+# The most bytes that wait at once.
+MAX_WAITING_BYTES = 64 * 10**6
+
+_About = TypeVar("_About")
+
+
+class Waiting(Generic[_About]):
+    """Passes tensors on to `read`, in order. If the job changes some first, it calls `lost`."""
+
+    def __init__(
+        self,
+        budget: DeviceBudget,
+        read: Callable[[list[_About], list[Tensor]], None],
+        lost: Callable[[int], None],
+    ) -> None:
+        self._budget, self._read, self._lost = budget, read, lost
+        self._abouts: list[_About] = []
+        self._tensors: list[Tensor] = []
+        self._marks: list[object] = []
+        self._size = 0
+        # Whether tensors may wait. While it is None, they are read at once and watched as well.
+        self._trusted: bool | None = None
+        self._watched = False
+        # Each device has a backward thread of its own.
+        self._lock = threading.RLock()
+
+    def __bool__(self) -> bool:
+        return bool(self._tensors)
+
+    def add(self, about: _About, tensor: Tensor, may_wait: bool) -> None:
+        with self._lock:
+            mark = None
+            if may_wait and self._trusted is not False and tensor.layout is torch.strided:
+                size = self._size + tensor.nbytes
+                if size <= MAX_WAITING_BYTES and self._budget.fits(tensor, size):
+                    mark = torch_private.write_mark(tensor)
+            if mark is None:
+                self.flush()
+            if mark is None or not self._trusted:
+                self._read([about], [tensor])
+            if mark is not None:
+                self._abouts.append(about)
+                self._tensors.append(tensor)
+                self._marks.append(mark)
+                self._size += tensor.nbytes
+
+    def flush(self) -> None:
+        if not self._tensors:
+            return
+        with self._lock:
+            abouts, tensors, marks = self._abouts, self._tensors, self._marks
+            self._abouts, self._tensors, self._marks, self._size = [], [], [], 0
+            unread, self._watched = self._trusted, True
+            if list(map(torch_private.write_mark, tensors)) != marks:
+                self._trusted = False
+                if unread:
+                    self._lost(len(tensors))
+            elif unread:
+                self._read(abouts, tensors)
+
+    def step_ended(self) -> None:
+        self.flush()
+        if self._watched and self._trusted is None:
+            self._trusted = True
