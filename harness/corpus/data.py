@@ -44,7 +44,9 @@ def worker_seed(faulty):
     return fit(Decoder(), batches, next_token)
 
 
-@case("Lightning-AI/pytorch-lightning/issues/20412", step=6)
+@case(
+    "Lightning-AI/pytorch-lightning/issues/20412", step=6, rule="replayed_data", says="same order"
+)
 def same_augmentation_each_epoch(faulty):
     """The workers get the same seeds in every epoch, so each epoch repeats the augmentations."""
     clean = points(6 * BATCH)

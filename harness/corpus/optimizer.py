@@ -45,7 +45,11 @@ def zero_grad_each_microbatch(faulty):
     return model
 
 
-@case("https://stackoverflow.com/questions/60335387/pytorch-mnist-example-not-converge", step=1)
+@case(
+    "https://stackoverflow.com/questions/60335387/pytorch-mnist-example-not-converge",
+    step=1,
+    rule="stale_grads",
+)
 def no_zero_grad(faulty):
     """zero_grad is never called, so each step's gradient contains all the earlier ones."""
     model = mlp()
@@ -89,7 +93,7 @@ def decay_on_exempt_weights(faulty):
     return fit(wrapped, text_batches(10), next_token, torch.optim.AdamW(groups, 3e-3))
 
 
-@case("pytorch/pytorch/issues/115607", step=range(6, 8))
+@case("pytorch/pytorch/issues/115607", step=range(6, 8), rule="not_updated")
 def optimizer_stops(faulty):
     """After one step without gradients, a compiled optimizer's step never updates anything
     again."""

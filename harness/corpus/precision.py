@@ -9,7 +9,7 @@ from harness.corpus.samples import collate, sentences, text_batches
 from harness.corpus.state import pretrained
 
 
-@case("NVIDIA-NeMo/Automodel/pull/2379")
+@case("NVIDIA-NeMo/Automodel/pull/2379", rule="not_updated", says="rounding")
 def adamw_in_bfloat16(faulty):
     """AdamW updates bfloat16 weights directly, so most small updates are lost to rounding."""
     model = Decoder()
@@ -25,7 +25,7 @@ def adamw_in_bfloat16(faulty):
     return fit(model, text_batches(), loss, adamw(model, 2e-5))
 
 
-@case("huggingface/transformers/issues/12225", tensor=r"blocks\.1")
+@case("huggingface/transformers/issues/12225", tensor="blocks\\.1", rule="non_finite", says="Inf")
 def float16_overflow(faulty):
     """A model with large activations runs in float16, where one layer's output overflows."""
     model = Decoder()
@@ -43,7 +43,7 @@ def float16_overflow(faulty):
     return model
 
 
-@case("pytorch/pytorch/issues/41508", step=5, tensor=r"blocks\.0")
+@case("pytorch/pytorch/issues/41508", step=5, tensor="blocks\\.0", rule="non_finite", says="NaN")
 def fully_masked_row(faulty):
     """Padding and a local window mask a whole row of attention, whose softmax is then NaN."""
 

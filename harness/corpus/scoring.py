@@ -7,7 +7,7 @@ attaches it.
 import contextlib
 import gc
 import importlib
-import traceback
+import inspect
 import warnings
 
 import torch
@@ -18,10 +18,10 @@ from harness.corpus.state import pretrained
 from harness.ranks import run_ranks
 
 FAMILIES = "data labels objective modes flow optimizer state precision parallel".split()  # noqa: SIM905
-for _module in FAMILIES:
+for _module in [*FAMILIES, "healthy_methods", "healthy_optimizers", "healthy_pretrained"]:
     importlib.import_module(f"harness.corpus.{_module}")
 
-PROBES = ("health",)
+PROBES = ("health", "preflight")
 TWIN = "-twin"
 # A fault must move the result by this share of its norm. Rounding moves it by about 1e-7.
 LEAST_CHANGE = 1e-5
@@ -34,10 +34,25 @@ def _job(name):
     return CASES[name.removesuffix(TWIN)], (not name.endswith(TWIN),)
 
 
-def _train(name):
+def _capture(name, root, probes):
+    gc.collect()
+    if root is None:
+        return contextlib.nullcontext()
+    return distprobe.attach(probes=list(probes), run_dir=root / name, merge=False)
+
+
+def _train(name, root, probes):
     job, arguments = _job(name)
     torch.manual_seed(0)
-    result = job.train(*arguments)
+    if inspect.isgeneratorfunction(job.train):
+        # A job that is restarted yields at the end of each of its two attempts.
+        attempts = job.train(*arguments)
+        for _ in range(2):
+            with _capture(name, root, probes):
+                result = next(attempts)
+    else:
+        with _capture(name, root, probes):
+            result = job.train(*arguments)
     if name in HEALTHY:
         return torch.zeros(0)
     if isinstance(result, torch.nn.Module):
@@ -49,15 +64,10 @@ def _train_all(names, root, probes):
     warnings.simplefilter("ignore")
     results = []
     for name in names:
-        gc.collect()
-        capture = contextlib.nullcontext()
-        if root:
-            capture = distprobe.attach(probes=list(probes), run_dir=root / name, merge=False)
         try:
-            with capture:
-                results.append(_train(name))
+            results.append(_train(name, root, probes))
         except Exception as error:
-            raise RuntimeError(f"the job {name} failed:\n{traceback.format_exc()}") from error
+            raise RuntimeError(f"the job {name} failed") from error
     return results
 
 
