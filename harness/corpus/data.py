@@ -85,7 +85,7 @@ class Stream(IterableDataset):
         return (self.data[i] for i in range(self.start, len(self.data), self.readers))
 
 
-@case("huggingface/datasets/issues/5360", world_size=2, ranks=(0, 1))
+@case("huggingface/datasets/issues/5360", world_size=2, ranks=(0, 1), rule="duplicate_data")
 def stream_on_every_rank(faulty):
     """An iterable data set is not split by rank, so all ranks train on the same batches."""
     stream = Stream(24 * BATCH) if faulty else Stream(24 * BATCH, dist.get_rank(), 2)

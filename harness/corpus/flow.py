@@ -14,14 +14,14 @@ def classify_sentence(model, batch):
     return F.cross_entropy(logits, batch["input_ids"][:, 1] % CLASSES)
 
 
-@case("huggingface/transformers/issues/48745")
+@case("huggingface/transformers/issues/48745", rule="future_leak")
 def no_causal_mask(faulty):
     """The decoder gets a mask for padding only, so each position sees the token that it
     predicts."""
     return fit(Encoder() if faulty else Decoder(), text_batches(), next_token)
 
 
-@case("DaoyuanLi2816/Molecule-Generator/pull/22")
+@case("DaoyuanLi2816/Molecule-Generator/pull/22", rule="padding_leak")
 def padding_attended(faulty):
     """The padding mask never reaches attention, so a sample's output depends on its padding."""
 
@@ -33,7 +33,7 @@ def padding_attended(faulty):
     return fit(model, text_batches(), classify_sentence)
 
 
-@case("huggingface/transformers/issues/31673", tensor=r"blocks\.1")
+@case("huggingface/transformers/issues/31673", tensor="blocks\\.1", rule="future_leak")
 def sliding_window_leak(faulty):
     """A sliding window is multiplied into an additive mask, which erases its causal part."""
 

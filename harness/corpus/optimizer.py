@@ -62,7 +62,7 @@ def no_zero_grad(faulty):
     return model
 
 
-@case("huggingface/accelerate/issues/3256", world_size=2)
+@case("huggingface/accelerate/issues/3256", world_size=2, rule="not_updated")
 def optimizer_before_wrapping(faulty):
     """The optimizer is built before FSDP replaces the parameters, so the model is never updated."""
     from torch.distributed.device_mesh import init_device_mesh

@@ -52,14 +52,14 @@ class Split(nn.Module):
         return self.head(x + self.mix(self.norm(x)))
 
 
-@case("huggingface/trl/issues/7245", world_size=2)
+@case("huggingface/trl/issues/7245", world_size=2, rule="unsynced_grads")
 def ddp_bypassed(faulty):
     """The loss is computed on the unwrapped model, so DDP never averages the gradients."""
     wrapped = DistributedDataParallel(mlp())
     return fit(wrapped.module if faulty else wrapped, point_batches())
 
 
-@case("pytorch/pytorch/issues/104336", world_size=2, step=6)
+@case("pytorch/pytorch/issues/104336", world_size=2, step=6, rule="unsynced_grads")
 def ddp_hooks_lost(faulty):
     """Moving the model away and back drops DDP's hooks, so gradients are no longer averaged."""
     model = DistributedDataParallel(mlp())
