@@ -1,4 +1,4 @@
-# Preset: every probe but reference, pulse and preflight.
+# Preset: every probe but reference, preflight, operators and pulse.
 all:
   steps: null
   ranks: null

@@ -47,6 +47,8 @@ def _verdict(comparison: Comparison, n_tensors: int, everything: bool) -> Iterat
     if unequal and unequal != first and unequal.distance != 0:
         place = f"step {unequal.step}, {unequal.kind} of {_label(asdict(unequal))}"
         yield Line("first bits", f"{place}: {unequal.message}")
+    if operator := comparison.first_operator:
+        yield Line("operator", f"step {operator.step}: {operator.message}", first is not None)
     for label, names in (("only in A", comparison.only_a), ("only in B", comparison.only_b)):
         if names:
             yield Line(label, some(names, len(names) if everything else _MOST_NAMES))

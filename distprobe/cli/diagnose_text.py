@@ -69,6 +69,7 @@ def _details(finding: Finding) -> dict[str, Iterable[str]]:
 def as_text(finding: Finding, path: str | Path) -> str:
     """A finding as unwrapped lines, for another tool to show."""
     details = _details(finding) | {"look": [finding.command(path)]}
+    details["capture"] = [finding.capture] if finding.capture else []
     lines = [f"{label}: {line}" for label, own in details.items() for line in own]
     return "\n".join(map(printable, [f"{finding.severity} {headline(finding)}", *lines]))
 
@@ -78,6 +79,8 @@ def print_finding(finding: Finding, path: str) -> None:
     for label, lines in _details(finding).items():
         _print_under(label, lines)
     say(f"  {'look':<9} {finding.command(path)}")
+    if finding.capture:
+        say(f"  {'capture':<9} {printable(finding.capture)}")
     say()
 
 

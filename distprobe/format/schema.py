@@ -72,6 +72,10 @@ SHARDS = pa.schema(
         ("earlier_fingerprints", pa.list_(pa.string())),
         *TIMING,
         ("detail", pa.string()),
+        ("micro_batch", pa.int32()),
+        ("sample_losses", pa.list_(pa.float32())),
+        ("sample_labels", pa.list_(pa.int32())),
+        ("sample_indices", pa.list_(pa.int64())),
     ]
 )
 

@@ -34,9 +34,11 @@ PROBES = {
     "timing": ProbeType("timing", "step"),
     "pulse": ProbeType("pulse", "parameter"),
     "preflight": ProbeType("preflight", "input"),
+    "operators": ProbeType("operator", "module"),
+    "samples": ProbeType("sample", "input"),
 }
 # These slow a step many times over, so they are in no preset.
-_ON_REQUEST = ("reference", "preflight")
+_ON_REQUEST = ("reference", "preflight", "operators")
 _HEALTH = tuple(name for name in PROBES if name not in ("buffers", "pulse", *_ON_REQUEST))
 PRESETS = {
     "health": _HEALTH,
@@ -50,10 +52,10 @@ MONITOR_STEPS = ",".join(
     [f"{start}-{start + 3}" for start in (50, 100, 200, 500, 1000)]
     + [f"{2000 + offset}-:2000" for offset in range(4)]
 )
-_ON_EVERY_STEP = ("timing", "pulse")
+_ON_EVERY_STEP = ("samples", "timing", "pulse")
 DEFAULT_PROBES = ("grads", "activations")
 # These kinds of row do not make a step a captured one, and the flight recorder never holds them.
-ALWAYS_ON = ("logged", "saved_param", "timing", "pulse")
+ALWAYS_ON = ("logged", "sample", "saved_param", "timing", "pulse")
 SELECTION_KEYS = ("steps", "ranks", "include", "exclude")
 # What each of msprobe's levels needs.
 GRAD_LEVELS = {"L0": "md5", "L1": "directions", "L2": "directions"}
@@ -157,7 +159,8 @@ def parse_selections(probes: Any, shared: Mapping[str, Any]) -> tuple[Selection,
     for probe, own in _own_keys(named).items():
         if scheduled and probe in _HEALTH and "steps" not in own:
             own = {"steps": MONITOR_STEPS, "first_steps": MONITOR_FIRST_STEPS, **own}
-        if probe == "preflight" and "steps" not in own:
+        once = probe == "preflight" or (probe == "operators" and inherited["steps"] == ALL)
+        if once and "steps" not in own:
             own = {"steps": 0, "first_steps": 1, **own}
         if probe == "pulse":
             # The norm is the whole model's only if every rank adds its share.

@@ -21,11 +21,13 @@ from distprobe.probe.hooks.modules import Found
 from distprobe.probe.model.inspection import Model, least_precise
 from distprobe.probe.model.optimizers import restored_steps
 from distprobe.probe.model.surroundings import ModuleRegistry
+from distprobe.probe.operators.collector import Operators
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.recorder import quietly, without_collection
 from distprobe.probe.preflight.collector import Preflight
 from distprobe.probe.progress.tracker import Progress
 from distprobe.probe.rerun.reference import Reference
+from distprobe.probe.samples.collector import Samples
 from distprobe.probe.settings import Settings
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock, Phase
@@ -50,8 +52,11 @@ COLLECTORS: tuple[type[Collector], ...] = (
     Reference,
     FastPath,
     Preflight,
+    Operators,
+    Samples,
 )
-_PULSE = {"pulse"}
+# The kinds that `monitor` captures on every step.
+_PULSE = {"pulse", "sample"}
 # Comparing a model with its last inspection takes as long as the pulse, so a step that has nothing
 # else does it only this seldom.
 _PULSE_CHECKS = 16
@@ -398,6 +403,7 @@ class Session:
                     f"{record.first_step}-{record.last_step}",
                 )
             elif self.catalog.names(kind) and kind not in self.output.recorder.kinds:
-                # Modules are warned of by name, and an optimizer may have no state.
-                if kind not in ("activation", "optimizer_state"):
+                # Modules are warned of by name, an optimizer may have no state, and a job may write
+                # its own loss function.
+                if kind not in ("activation", "optimizer_state", "sample"):
                     self.errors.warn(kind, f"the {selection.probe} probe never saw a tensor")

@@ -63,10 +63,15 @@ def saved_by(node: Any) -> dict[str, Any] | None:
 
     Under activation checkpointing, such a hook reruns the forward pass.
     """
-    names = [name for name in dir(node) if name.startswith(("_saved_", "_raw_saved_"))]
+    names = [name for name in vars(type(node)) if name.startswith(("_saved_", "_raw_saved_"))]
     if any(getattr(node, name).unpack_hook for name in names if name.startswith("_raw")):
         return None
     return {name[7:]: getattr(node, name) for name in names if name.startswith("_saved_")}
+
+
+def shape_before(node: Any) -> tuple[int, ...] | None:
+    """For the node of a view or reshape, the shape of the tensor that it was given."""
+    return getattr(node, "_saved_self_sym_sizes", None)
 
 
 def negated(tensors: list[Tensor]) -> list[Tensor]:
@@ -592,6 +597,56 @@ class QuietDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class BackgroundMode(QuietDispatchMode):
+    """A dispatch mode that stays below the job's own, and leaves torch.compile to work as usual.
+
+    It is not entered with `with`: it comes and goes in hooks, while the job may have modes open.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def keep_on_stack(self, wanted: bool) -> None:
+        # A backward pass restores the stack as it was when it ends.
+        if in_backward():
+            return
+        count = torch._C._len_torch_dispatch_stack()
+        modes = [torch._C._get_dispatch_stack_at(n) for n in range(count)]
+        if wanted != (self in modes):
+            for _ in modes:
+                torch._C._pop_torch_dispatch_stack(None)
+            for mode in [self, *modes] if wanted else [m for m in modes if m is not self]:
+                torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def running_node() -> Any:
+    """The autograd node whose backward this thread is running, if any."""
+    return torch._C._current_autograd_node()
+
+
+def starts_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def is_checkpointing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def loader_index_method() -> tuple[type, str]:
+    """The class of a DataLoader's iterators, and its method that draws a batch's indices."""
+    return torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
+
+
+def loader_turns(iterator: Any) -> tuple[int, int | None]:
+    """The turn of the batch that is being asked of the workers, and of the one that was given."""
+    if not hasattr(iterator, "_send_idx"):
+        return 0, 0
+    return iterator._send_idx, iterator._rcvd_idx - 1 if iterator._in_order else None
 
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:

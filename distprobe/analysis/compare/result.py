@@ -66,3 +66,5 @@ class Comparison:
     notes: tuple[str, ...] = ()
     # For each gradient whose directions both runs saved: the share that are equal.
     similarities: pa.Table = field(default_factory=SIMILARITIES.empty_table, repr=False)
+    # If both runs have rows of the `operators` probe, the first operator whose result differs.
+    first_operator: Difference | None = None

@@ -16,6 +16,7 @@ from distprobe.analysis.compare.history import History
 from distprobe.analysis.compare.judge import Judge
 from distprobe.analysis.compare.measure import Rows, measure
 from distprobe.analysis.compare.names import Matching, Pair, Tensor, match_names
+from distprobe.analysis.compare.operators import first_operator
 from distprobe.analysis.compare.result import INCOMPLETE, POOLED, STATUSES, Comparison
 from distprobe.analysis.compare.sides import Side, read_side, without_stages
 from distprobe.analysis.msprobe.dump import Dump
@@ -152,4 +153,5 @@ def compare_runs(
         _unmatched(matching.only_b),
         (*remarks.values(), *left_out(ours, theirs, totals)),
         shares,
+        first_operator(ours, theirs, first.step if first else None, any_bit=first is None),
     )

@@ -36,8 +36,8 @@ def _of_dump(dump: Dump, attempt: int | None, steps: Ranges) -> Side:
 
 def _of_run(run: Reader, attempt: int | None, steps: Ranges) -> Side:
     found = run.sql(
-        f"SELECT attempt, step, bool_or(kind NOT IN {ALWAYS_ON}) AS captured FROM summary"
-        " GROUP BY ALL ORDER BY ALL"
+        f"SELECT attempt, step, bool_or(kind NOT IN {(*ALWAYS_ON, 'operator', 'preflight')})"
+        " AS captured FROM summary GROUP BY ALL ORDER BY ALL"
     ).to_pylist()
     known = {row["attempt"] for row in found}
     if attempt is not None and attempt not in known:
@@ -53,6 +53,8 @@ def _of_run(run: Reader, attempt: int | None, steps: Ranges) -> Side:
         "SELECT kind, name, slot, first_rank FROM summary"
         # These kinds measure one run's own rounding and speed.
         " WHERE kind NOT IN ('reference', 'reference_error', 'timing', 'pulse', 'preflight')"
+        # Operators are compared in their order, and samples say nothing that the loss does not.
+        " AND kind NOT IN ('operator', 'sample')"
         " AND list_contains(?::INTEGER[], attempt) GROUP BY kind, name, slot, first_rank"
         " ORDER BY first_rank, min(seq), kind, name, slot",
         [sorted(set(attempts.values()))],

@@ -34,6 +34,8 @@ class Finding:
     query: str = ""
     # The findings that follow from this one. They are not listed again.
     consequences: tuple["Finding", ...] = ()
+    # A shell command that runs the job again, and captures what would say more.
+    capture: str = ""
 
     def command(self, run: str | Path) -> str:
         """The shell command that runs `query` on the run at `run`."""
@@ -48,6 +50,7 @@ class Finding:
             "causes": list(self.causes),
             "consequences": [each.as_json() for each in self.consequences],
             "query": self.query,
+            "capture": self.capture,
         }
 
 

@@ -86,6 +86,7 @@ def _print_json(comparison: Comparison) -> None:
         "verdict": comparison.verdict,
         "first": comparison.first and asdict(comparison.first),
         "first_unequal": comparison.first_unequal and asdict(comparison.first_unequal),
+        "first_operator": comparison.first_operator and asdict(comparison.first_operator),
         **{key: getattr(comparison, key) for key in ("only_a", "only_b", "notes")},
     }
     write = sys.stdout.write

@@ -115,7 +115,7 @@ class Model:
             return [self.name]
         # A reference check is cheap to read however many modules it covers.
         by_default = selection.target == "module" and not selection.include
-        by_default = by_default and selection.probe != "reference"
+        by_default = by_default and selection.probe not in ("reference", "operators")
         names = self.blocks if by_default else self.names(selection.target)
         taken = {name for name in names if selection.takes(name)}
         if selection.include:

@@ -35,6 +35,21 @@ class Criterion:
     target: Tensor
     # The function's other arguments, such as `ignore_index`, `weight` or `beta`.
     options: dict[str, Any]
+    # The size of the prediction's first dimension, before the job flattened it for this function.
+    n_samples: int
+
+
+def _n_samples(node: Any, prediction: Tensor) -> int:
+    n_rows = len(prediction) if prediction.dim() else 0
+    while (node := node.next_functions[0][0]) is not None:
+        name = type(node).__name__.partition("Backward")[0]
+        if name in ("View", "UnsafeView", "ReshapeAlias") and n_rows:
+            shape = torch_private.shape_before(node)
+            if shape and shape[0] and n_rows % shape[0] == 0:
+                n_rows = shape[0]
+        elif name not in ("LogSoftmax", "ToCopy", "Clone", "Div", "Mul", "Sigmoid"):
+            break
+    return n_rows
 
 
 def _criterion(node: Any, function: str) -> Criterion | None:
@@ -45,9 +60,15 @@ def _criterion(node: Any, function: str) -> Criterion | None:
         # It is saved as an unsigned number.
         saved["ignore_index"] = (saved["ignore_index"] + 2**63) % 2**64 - 2**63
     prediction, target = saved.pop("self"), saved.pop("target")
-    if type(prediction) is not Tensor or torch_private.is_fake(prediction):
+    if (
+        type(prediction) is not Tensor
+        or type(target) is not Tensor
+        or torch_private.is_fake(prediction)
+    ):
         return None
-    return Criterion(function, prediction.detach(), target.detach(), saved)
+    return Criterion(
+        function, prediction.detach(), target.detach(), saved, _n_samples(node, prediction)
+    )
 
 
 def criteria_under(loss: Tensor) -> list[Criterion]:

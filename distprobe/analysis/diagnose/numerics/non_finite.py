@@ -1,11 +1,18 @@
 """`non_finite`: where the first NaN or Inf came from."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import on_ranks, tensor
+from distprobe.analysis.diagnose.numerics.first_operator import (
+    capture_command,
+    first_operators,
+    with_operators,
+)
+from distprobe.analysis.diagnose.numerics.which_sample import which_sample
+from distprobe.analysis.diagnose.wording import tensor
 from distprobe.format.wording import count, numbered
 
 _WEIGHTS = ("an update before this step made it", "it was loaded or initialised that way")
@@ -88,17 +95,25 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     piped = first["kind"] == "input" and first["first_rank"] > 0
     table, rank = ("latest_shards", "rank") if context.has_shards else ("latest", "worst_rank")
     own = f" AND rank = {first['rank']}" if context.has_shards else ""
-    yield finding(
+    value, made = "NaN" if first["n_nan"] else "Inf", first_operators(context, first)
+    sample = which_sample(context, first["step"], non_finite=first["kind"])
+    where = sample.where(ranks)
+    found = finding(
         first,
         "error" if first["serious"] else "warning",
-        f"first {'NaN' if first['n_nan'] else 'Inf'} in {tensor(first)}{on_ranks(ranks)}",
+        f"first {value} in {tensor(first)}{where}",
         *_evidence(context, first, later),
+        sample.evidence if first["serious"] and not first["is_grad"] else "",
         ranks=ranks,
         causes=_PIPED if piped else _CAUSES.get(first["kind"], ()),
         query=f"SELECT {rank}, seq, kind, name, n_nan, n_inf, abs_max FROM {table} WHERE step = "
         f"{first['step']}{own} AND seq BETWEEN {max(0, first['seq'] - 5)} AND {first['seq'] + 5} "
         "ORDER BY seq",
     )
+    if made:
+        yield with_operators(found, made, first, where)
+    else:
+        yield replace(found, capture=capture_command(context, first) if first["serious"] else "")
 
 
 NON_FINITE = Rule(

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.numerics.converged import has_converged
 from distprobe.analysis.diagnose.wording import on_ranks, over_steps, tensor
 from distprobe.format.wording import count
 
 
 def _underflow(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     for row in context.rows("numerics/underflow", limits) if context.has_float16 else ():
+        if has_converged(context, row["step"]):
+            return
         scale = "no loss scale"
         if row["loss_scale"] is not None:
             scale = f"a loss scale of {row['loss_scale']:g}"

@@ -1,6 +1,6 @@
 -- For each step, the first tensor that is far from its own recent history.
 WITH tensors AS NOT MATERIALIZED (
-    SELECT *, is_grad(kind) AS backward FROM tensor_rows
+    SELECT *, is_grad(kind) OR kind = 'update' AS backward FROM tensor_rows
     WHERE if(
         kind = 'logged', is_loss(kind, name) AND min > 0,
         is_float(dtype) AND numel >= 8 * if(layout = 'local', n_ranks, 1)
@@ -13,7 +13,8 @@ WITH tensors AS NOT MATERIALIZED (
 ), levels AS (
     -- One rank among a thousand hardly moves the pooled rms, nor one element a large tensor's.
     SELECT id, step, seq, layout = 'local' AS is_local, l2, unnest([1, 2, 3]) AS way, unnest([
-        log_of(if(layout = 'local', rank_rms_max, rms)),
+        -- An update follows the learning rate, which a schedule may raise at once.
+        log_of(if(layout = 'local', rank_rms_max, rms)) - if(kind = 'update', log_of(lr), 0),
         if(kind = 'activation', log_of(abs_max), NULL),
         if(kind = 'activation', -log_of(rank_rms_min + 1e-300), NULL)
     ]) AS level
@@ -40,7 +41,7 @@ WITH tensors AS NOT MATERIALIZED (
 ), largest AS (
     SELECT step, kind, max(l2) AS largest FROM tensors GROUP BY ALL
 ), judged AS (
-    SELECT *, ['rms', 'abs_max', 'fall'][way] AS measure, is_grad(kind) AS backward,
+    SELECT *, ['rms', 'abs_max', 'fall'][way] AS measure, is_grad(kind) OR kind = 'update' AS backward,
         -- A faint gradient can grow a hundredfold, and still be of no account.
         NOT backward OR l2 >= 0.5 * largest AS weighty,
         count(*) OVER others >= 0.25 * n_alike AND bool_or(weighty) OVER others AS widespread

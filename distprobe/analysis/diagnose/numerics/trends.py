@@ -7,12 +7,17 @@ import numpy as np
 
 from distprobe.analysis.diagnose.context import Limits, Row, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import likewise, on_ranks, over_steps, tensor
+from distprobe.analysis.diagnose.numerics.which_sample import which_sample
+from distprobe.analysis.diagnose.wording import likewise, over_steps, tensor
 from distprobe.format.wording import count, numbered
 
 # Spikes within so many captured steps of each other are one event.
 _AFTERSHOCKS = 3
 _LEAST_POINTS = 6
+_UPDATE = (
+    "Adam's second moments are out of date or were reset: try a lower beta2, or a larger eps",
+    "gradients that had been tiny have come back",
+)
 
 
 def _events(rows: list[Row]) -> list[list[Row]]:
@@ -41,18 +46,24 @@ def _spike(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     now, usual, extreme = (math.exp(sign * first[key]) for key in ("level", "usual", "high"))
     now = 0 if now < 1e-299 else now
     others = [event[0]["step"] for event in events if event[0] is not first]
+    measure += " over the learning rate" * (first["kind"] == "update")
+    sample = which_sample(context, first["step"])
     yield finding(
         first,
         "warning",
         f"{tensor(first)} {'jumps' if sign > 0 else 'falls'} to {now / usual:.3g} times its usual "
-        f"size{on_ranks(ranks)}",
+        f"size{sample.where(ranks)}",
         f"its {measure} is {now:.3g}; in the {count(first['n'], 'captured step')} before, it was "
         f"about {usual:.3g} and never {'above' if sign > 0 else 'below'} {extreme:.3g}",
         f"it is the first of {first['n_tensors']:,} to spike in this step"
         * (first["n_tensors"] > 1),
-        "" if own else "the local_grads or activations probe would name the rank",
+        sample.evidence,
+        ""
+        if own or sample.ranks or first["kind"] == "update"
+        else "the local_grads or activations probe would name the rank",
         f"there are more spikes at {numbered('step', others)}" if others else "",
-        ranks=ranks,
+        ranks=ranks or sample.ranks,
+        causes=_UPDATE if first["kind"] == "update" else (),
         query=over_steps(first, "rms, abs_max, rank_rms_min, rank_rms_max, worst_rank"),
     )
 
@@ -91,7 +102,8 @@ def _is_unbounded(climb: Row, limits: Limits) -> bool:
     large = size > limits["size"] ** 2 and shares.min() > 0.02
     keeps_pace = size > limits["size"] and shares.min() > 0.05 and shares[-1] > 0.15
     long = len(levels) >= 16 or climb["rise"] > math.log(3 * limits["factor"])
-    exponential = long and shares.min() > 0.17 and climb["kind"] != "grad"
+    # Adam turns a gradient that is only noise, such as a key bias's, into a walk away from zero.
+    exponential = long and size > 0.01 and shares.min() > 0.17 and climb["kind"] != "grad"
     return bool(large or keeps_pace or exponential)
 
 

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.numerics.converged import has_converged
 from distprobe.analysis.diagnose.wording import likewise, over_tensors, tensor
 from distprobe.format.wording import count
 
 
 def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     for row in context.rows("numerics/vanishing_depth", limits):
+        if has_converged(context, row["step"]):
+            continue
         yield finding(
             row,
             "warning",
@@ -22,6 +25,8 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         return
     kind = "grad" if "grad" in context.kinds else "optimizer_state"
     rows = context.rows("numerics/vanishing_eps", limits, kind=kind)
+    late = {step for step in {row["step"] for row in rows} if has_converged(context, step)}
+    rows = [row for row in rows if row["step"] not in late]
     # Queries and keys often start out near eps, so a few weights must be far below it.
     if len(rows) < 0.4 * max((row["n_weights"] for row in rows), default=0):
         rows = [row for row in rows if 20 * row["size"] < limits["eps"] * row["eps"]]
