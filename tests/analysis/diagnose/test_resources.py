@@ -22,11 +22,15 @@ def found(tmp_path, monkeypatch):
     return found
 
 
-def test_one_of_two_ranks_is_named_with_its_host_phase_and_cost_after_it_has_recovered(found):
+def test_one_of_two_ranks_is_named_with_its_host_phase_and_cost_after_it_has_recovered(
+    found, tmp_path
+):
     slow = {"backward_seconds": 1.56, "sampled_phase": "backward", "sampled_line": "/a/b.py:3 in f"}
     message = "rank 1 on node1 is slow in the backward pass, at b.py:3 in f; that costs the job 50%"
     findings = found(2, lambda rank, step: slow if rank == 1 and 10 <= step < 25 else {})
     assert findings == [(10, (1,), f"{message} of its time")]
+    evidence = distprobe.open_run(tmp_path).diagnose().findings[0].evidence
+    assert evidence[1] == "they wait for 960 ms in a step of 1.9 s"
 
 
 @pytest.mark.parametrize(("forward", "longer_only"), [(0.6, True), (3.0, False)])

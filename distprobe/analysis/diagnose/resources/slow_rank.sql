@@ -4,9 +4,10 @@ WITH own AS (
     SELECT *, data_seconds + forward_seconds + backward_seconds + optimizer_seconds AS own_seconds
     FROM timed_steps
 ), peers AS (
-    -- The lower median, so that one of two ranks can stand out. Pipeline stages differ by design.
+    -- The lower median, so that one of two ranks can stand out, and for the wait the upper one.
+    -- Pipeline stages differ by design.
     SELECT attempt, step, first_rank, quantile_disc(COLUMNS('^(.*)_seconds$'), 0.5) AS 'usual_\1',
-        quantile_disc(batch, 0.5) AS usual_batch, median(wait_seconds) AS peers_wait,
+        quantile_disc(batch, 0.5) AS usual_batch, -quantile_disc(-wait_seconds, 0.5) AS peers_wait,
         min(host) = max(host) AS one_host
     FROM own GROUP BY attempt, step, first_rank HAVING count(*) > 1
 ), judged AS (
