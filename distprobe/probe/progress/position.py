@@ -18,5 +18,3 @@ class Position:
     durations: deque[float] = field(default_factory=lambda: deque(maxlen=16))
     # The ids of the FSDP2 units that have run in this step.
     units: deque[int] = field(default_factory=lambda: deque(maxlen=1000))
-    # The phase and the line of the user's code at which the watchdog last found the thread.
-    sampled: tuple[str, str] | None = None

@@ -28,7 +28,7 @@ class Timeline:
         self._lost = self.marks[0] is None
         # Where the current phase began among the marks, and the last evaluation that led to it.
         self._since, self._evaluated_from = 0, -1
-        self._interrupted = False
+        self.interruption = ""
         self._saw_forward = phase == "forward"
         self._hid_forward = False
         self.n_waits = 0
@@ -42,7 +42,7 @@ class Timeline:
                 self._labels.append(label)
 
     def enter(self, phase: str) -> None:
-        if phase == self.phase and not self._interrupted:
+        if phase == self.phase and not self.interruption:
             return
         if self.phase == "data" and phase in ("backward", "optimizer"):
             # No batch was fetched for these: the gap was spent on clipping, or between stages.
@@ -52,7 +52,7 @@ class Timeline:
         if phase == "forward" or not self._saw_forward:
             self.clock.follow_stream()
         self._saw_forward |= phase == "forward"
-        self.phase, self._interrupted, self._evaluated_from = phase, False, -1
+        self.phase, self.interruption, self._evaluated_from = phase, "", -1
         self._since = len(self._labels)
         self._add(phase)
 
@@ -75,18 +75,18 @@ class Timeline:
 
     def interrupt(self, label: str) -> bool:
         """Returns whether `resume` must follow."""
-        if self._interrupted or self.phase == "evaluation":
+        if self.interruption or self.phase == "evaluation":
             return False
         self.n_waits += label == "wait"
         if label == "wait" and not self.splits_waits:
             return False
-        self._interrupted = True
+        self.interruption = label
         self._add(label)
         return True
 
     def resume(self) -> None:
-        if self._interrupted:
-            self._interrupted = False
+        if self.interruption:
+            self.interruption = ""
             self._add(self.phase)
 
     def end(self) -> Any:

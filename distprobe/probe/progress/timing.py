@@ -29,6 +29,7 @@ MAX_PENDING = 256
 WAITS_A_STEP = 128
 LEAST_RANKS_TO_WAIT = 2
 _LOSSES_FOLLOWED = 64
+_LINES_KEPT = 64
 
 
 class Timing:
@@ -43,6 +44,7 @@ class Timing:
         # The steps that have ended and have no row yet, each with the columns known so far.
         self._pending: deque[tuple[Step, Timeline | None, dict[str, Any]]] = deque()
         self._batch: dict[str, int] = {}
+        self._lines: deque[tuple[str, str]] = deque(maxlen=_LINES_KEPT)
         self._losses: deque[weakref.ref[Tensor]] = deque(maxlen=_LOSSES_FOLLOWED)
         self._layout = Layout()
         self._like = torch.empty((), dtype=torch.float64, device="meta")
@@ -115,6 +117,12 @@ class Timing:
         remove: Callable[[], None] = hook.remove
         return remove
 
+    def sampled(self, phase: str, line: str) -> None:
+        """The watchdog's thread has found the job at this line."""
+        timeline = self.timeline
+        if timeline is not None and timeline.interruption != "wait":
+            self._lines.append((phase, line))
+
     def _interrupt_now(self, label: str) -> Timeline | None:
         timeline = self.timeline
         # A thread that prefetches or saves does not hold the step up.
@@ -142,13 +150,13 @@ class Timing:
     def step_ended(self, step: Step, next_number: int) -> None:
         timeline, self.timeline = self.timeline, None
         batch, self._batch = self._batch, {}
-        sampled, self._position.sampled = self._position.sampled, None
+        lines, self._lines = self._lines.copy(), deque(maxlen=_LINES_KEPT)
         end = timeline.end() if timeline else None
         if selected := self._selects(step.number):
             columns: dict[str, Any] = {**batch, **self._host.columns()}
             columns["live_losses"] = sum(loss() is not None for loss in self._losses)
-            if sampled:
-                columns["sampled_phase"], columns["sampled_line"] = sampled
+            if lines:
+                columns["sampled_phase"], columns["sampled_line"] = max(lines, key=lines.count)
             if isinstance(self._clock, CudaClock):
                 columns |= self._clock.call(device_columns, self._clock.device) or {}
             self._pending.append((step, timeline, columns))

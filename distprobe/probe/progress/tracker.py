@@ -75,7 +75,7 @@ class Progress:
         else:
             self._stop_timing()
         if self._watchdog is not None:
-            self._watchdog.samples_lines = self._timing is not None
+            self._watchdog.sampled = self._timing.sampled if self._timing else None
         hooks: Wanted = {}
         for key, model in self._catalog.models.items():
             # A wrapper's hooks run even if the model inside it is compiled.

@@ -44,7 +44,8 @@ class Watchdog:
         place = output.folder, output.record.attempt, output.record.rank
         self._path, self._gil_path = dumps_path(*place), gil_path(*place)
         output.record.stall_seconds = seconds
-        self.samples_lines = False
+        # If set, it is told the phase and the user's line at each tick.
+        self.sampled: Callable[[str, str], None] | None = None
         self._tick = min(_TICK, seconds / 16)
         self._alarm: GilAlarm | None = None
         self._dumps: list[Dump] = []
@@ -108,11 +109,11 @@ class Watchdog:
         if CAPTURE.graphs and idle < self._seconds:
             return
         suspect = idle >= min(_SUSPECT_SECONDS, self._seconds / 2)
-        if not (suspect or self.samples_lines):
+        if not ((sampled := self.sampled) or suspect):
             return
         phase, stack = position.phase, stacks.texts(stacks.frames_of_thread(position.thread))
-        if self.samples_lines:
-            position.sampled = phase, own_line(stack)
+        if sampled is not None:
+            sampled(phase, own_line(stack))
         self._places.append(stack)
         if self._dumped != self._moved:
             due = suspect and idle >= self._limit()
