@@ -4,7 +4,7 @@ import pytest
 
 import distprobe
 from distprobe.analysis.diagnose import rules
-from tests.analysis.runs import write_run
+from tests.analysis.runs import row, write_run
 from tests.analysis.timed import timed_rows
 
 
@@ -13,8 +13,8 @@ def found(tmp_path, monkeypatch):
     own = (rules.SLOW_RANK, rules.SLOW_LOADER, rules.MEMORY_GROWTH)
     monkeypatch.setattr("distprobe.analysis.diagnose.RULES", own)
 
-    def found(n_ranks, change, n_steps=48):
-        write_run(tmp_path, timed_rows(n_ranks, n_steps, change))
+    def found(n_ranks, change, more=()):
+        write_run(tmp_path, [*timed_rows(n_ranks, 48, change), *more])
         diagnosis = distprobe.open_run(tmp_path).diagnose()
         assert diagnosis.failed == ()
         return [(each.step, each.ranks, each.message) for each in diagnosis.findings]
@@ -74,6 +74,20 @@ def test_a_loader_whose_workers_deliver_in_bursts_starves_the_job(found):
 
     message = "the whole job spends 50% of its time waiting for its data loader"
     assert found(2, change) == [(3, (0, 1), message)]
+
+
+@pytest.mark.parametrize(
+    ("rates", "live_losses", "blamed"),
+    [((2, 2), 1, []), ((2, 2), 48, [(0, 1)]), ((2, 4), 1, [(1,)]), ((9, 9), 1, [(0, 1)])],
+)
+def test_early_growth_must_be_more_than_the_probes_own_buffers_take(
+    found, rates, live_losses, blamed
+):
+    def change(rank, step):
+        return {"host_bytes": rates[rank] * 10**6 * step, "live_losses": live_losses}
+
+    gradients = [row(None, rank=n % 2, name=f"w{n // 2}") for n in range(4000)]
+    assert [ranks for _, ranks, _ in found(2, change, more=gradients)] == blamed
 
 
 def test_a_device_runs_out_when_its_peak_reaches_its_size(found):

@@ -21,11 +21,11 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     if "timing" not in context.kinds:
         return
     alike = defaultdict(list)
-    for row in context.rows("resources/memory_growth", limits):
+    for row in context.rows("resources/memory_growth", limits, many_losses=_MANY_LOSSES):
         alike[row["attempt"], row["memory"]].append(row)
     for (attempt, memory), rows in alike.items():
         worst, ranks = rows[0], [row["rank"] for row in rows]
-        left, kept = round(worst["steps_left"]), (worst["live_losses"] or 0) >= _MANY_LOSSES
+        left, kept = round(worst["steps_left"]), worst["keeps_losses"]
         yield finding(
             {"attempt": attempt, "step": worst["step"]},
             "warning",

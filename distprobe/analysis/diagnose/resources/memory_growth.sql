@@ -10,7 +10,12 @@ WITH timing AS (
     ], recursive := true)
     FROM timing
 ), extents AS (
-    SELECT attempt, rank, min(step) AS first_step, max(step) + 1 AS end_step FROM timing GROUP BY ALL
+    SELECT attempt, rank, min(step) AS first_step, max(step) + 1 AS end_step, min(time) AS began,
+        arg_max(live_losses, step) >= $many_losses AS keeps_losses
+    FROM timing GROUP BY ALL
+), buffers AS (
+    -- The most that distprobe's own rows can take while they wait for the writer.
+    SELECT attempt, rank, least(3e8, 10000 * count(*)) AS buffer_bytes FROM shards GROUP BY ALL
 ), floors AS (
     -- Caches fill at the start, so only the end is judged, over two lengths. The least of each
     -- sixth leaves out whatever comes and goes.
@@ -22,12 +27,23 @@ WITH timing AS (
 ), rises AS (
     SELECT *, low - lag(low) OVER (PARTITION BY attempt, rank, memory, length ORDER BY step) AS rise
     FROM floors
+), spans AS (
+    SELECT attempt, rank, memory, length, min(step) AS step, min(time) AS time,
+        sum(rise)::DOUBLE AS grown, grown / (max(step) - min(step)) AS per_step,
+        max(step) - min(step) AS n_steps, (max(time) - min(time)) / n_steps AS pace,
+        min(rise) >= avg(rise) / 4 AS steady
+    FROM rises GROUP BY attempt, rank, memory, length HAVING count(*) = 6 AND min(n) >= 3
+), judged AS (
+    -- Those buffers fill in the first minutes, and alike on all ranks.
+    SELECT *, if(
+        memory = 'host' AND time - began < 900 AND keeps_losses IS NOT TRUE,
+        least(buffer_bytes, if(count(*) OVER peers > 1, greatest(0, min(grown) OVER peers), NULL)), 0
+    ) AS ours
+    FROM spans JOIN extents USING (attempt, rank) JOIN buffers USING (attempt, rank)
+    WINDOW peers AS (PARTITION BY attempt, memory, length)
 ), growing AS (
-    SELECT attempt, rank, memory, min(step) AS step, sum(rise)::DOUBLE AS grown,
-        grown / (max(step) - min(step)) AS per_step, max(step) - min(step) AS n_steps,
-        (max(time) - min(time)) / n_steps AS pace
-    FROM rises GROUP BY attempt, rank, memory, length
-    HAVING count(*) = 6 AND min(n) >= 3 AND grown >= $bytes AND min(rise) >= avg(rise) / 4
+    SELECT attempt, rank, memory, step, grown, per_step, n_steps, pace, keeps_losses
+    FROM judged WHERE steady AND grown - ours >= $bytes
     QUALIFY row_number() OVER (PARTITION BY attempt, rank, memory ORDER BY length DESC) = 1
 ), latest_readings AS (
     SELECT attempt, rank, memory, any_value(host) AS host, max(step) AS last_step,
