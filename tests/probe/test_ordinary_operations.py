@@ -179,6 +179,9 @@ def play(seed, run_dir=None, given=True):
     """Returns what happened, and the live tensors of each step."""
     probes = ["params", "grads", "unclipped_grads", "local_grads", "activations"]
     script = attach(None, None, run_dir, probes) if run_dir and not given else None
+    if not (run_dir and given):
+        # The collection below then need not look through the libraries.
+        gc.freeze()
     job, history, truths = Job(seed), [], []
     with script or (attach(job.model, None, run_dir, probes) if run_dir else nullcontext()):
         truths.append(job.train())
@@ -193,6 +196,7 @@ def play(seed, run_dir=None, given=True):
         job.watch(job.model)
         job.model = job.optimizer = None
         gc.collect()
+        gc.unfreeze()
         history.append([reference() is None for reference in job.made])
     return history, truths
 
