@@ -36,6 +36,7 @@ TESTS = {
         ["tests/gpu/test_safety.py"],
         "a device-side assert, a stuck stream, graph capture, no host sync, the memory budget",
     ),
+    "setup": (["tests/gpu/test_setup.py"], "faults in a job's set-up, with no host sync"),
     "progress": (
         ["tests/gpu/test_timing.py", "tests/gpu/test_stalls.py"],
         "phase times, device memory and stalls",

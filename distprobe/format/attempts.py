@@ -79,6 +79,8 @@ class RankRecord:
     inference: bool = False
     # The least pause after which the rank writes its stacks, or None if it writes none.
     stall_seconds: float | None = None
+    # What the setup probe found out. Each has the keys `fact` and `step`.
+    setup: list[dict[str, Any]] = field(default_factory=list)
     rows_written: int = 0
     rows_dropped: int = 0
     # The size of the shards that hold those rows.

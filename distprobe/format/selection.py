@@ -32,6 +32,7 @@ PROBES = {
     "optimizer": ProbeType("optimizer_state", "parameter"),
     "reference": ProbeType("reference", "module"),
     "timing": ProbeType("timing", "step"),
+    "setup": ProbeType("setup", "step"),
     "pulse": ProbeType("pulse", "parameter"),
     "preflight": ProbeType("preflight", "input"),
     "operators": ProbeType("operator", "module"),

@@ -34,6 +34,7 @@ from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.rendezvous import join_run
 from distprobe.probe.session import Session
 from distprobe.probe.settings import Settings, parse_settings
+from distprobe.probe.setup.history import History
 from distprobe.probe.trainers import ADAPTERS
 from distprobe.probe.trainers.plain import PlainTorch
 
@@ -67,6 +68,7 @@ class Probe:
         )
         self._link = TrainerLink(finder)
         self._adapters = [adapter(self._link, rank) for rank, adapter in enumerate(ADAPTERS)]
+        self._history = History(self._link.guarded)
         _open.append(self)
         self._forget_exit = at_exit(self._close)
         try:
@@ -117,6 +119,7 @@ class Probe:
         if (session := self._link.session) is None:
             output = self._open_output()
             session = Session(self._settings, output, self._registry, self._discovers)
+            session.setup.history = self._history
             self._journal = Journal(session)
             if seconds := self._settings.keys.stall_seconds:
                 session.progress.watch_for_stalls(seconds)
@@ -191,6 +194,7 @@ class Probe:
         self._forget_exit()
         _open.remove(self)
         self._registry.close()
+        self._history.close()
         for adapter in self._adapters:
             adapter.close()
         silence = None

@@ -122,6 +122,7 @@ class TrainerLink:
     def backward_ended(self) -> None:
         if self.session is not None and self.session.clock.phase is Phase.RUNNING:
             self.session.pulse.backward_ended()
+            self.session.setup.backward_ended()
 
     def backwards_are_averaged(self) -> None:
         if self.session is not None:

@@ -29,6 +29,7 @@ from distprobe.probe.progress.tracker import Progress
 from distprobe.probe.rerun.reference import Reference
 from distprobe.probe.samples.collector import Samples
 from distprobe.probe.settings import Settings
+from distprobe.probe.setup.observer import Setup
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock, Phase
 from distprobe.probe.step.collector import Collector, Context
@@ -79,6 +80,7 @@ class Session:
         self._read_gradients = self.errors.guarded("take the pulse", self.pulse.before_update)
         self._end_pulse = self.errors.guarded("take the pulse", self.pulse.step_ended)
         self.progress = Progress(output, catalog, clock)
+        self.setup = Setup(output, catalog, clock)
         self._context = Context(
             settings=settings,
             catalog=catalog,
@@ -110,6 +112,7 @@ class Session:
         self.forwards.plan()
         self.progress.plan()
         self.pulse.plan()
+        self.setup.plan()
         kinds = self.clock.kinds if self.clock.running else frozenset(self.catalog.planned)
         for collector in self._collectors:
             collector.plan()
@@ -197,6 +200,7 @@ class Session:
         for collector in self._collectors:
             collector.prepare(kinds)
         self._tell(lambda collector: collector.begin())
+        self.setup.begin()
         for key in list(catalog.models):
             if key not in catalog.resting:
                 self._join(key)
@@ -236,6 +240,7 @@ class Session:
 
     def inputs(self, model: Model, found: Found) -> None:
         record_inputs(self._context, model, found)
+        self.setup.inputs(model, found)
 
     def scaled(self, scale: float | Tensor) -> None:
         clock = self.clock
@@ -262,6 +267,8 @@ class Session:
         if clock.running:
             self.losses.from_backward(loss, inputs, unscaled)
             self._tell(lambda collector: collector.backward(loss))
+        if not inputs:
+            self.setup.backward(loss)
 
     def reduced(self, optimizer: Any) -> None:
         if self.clock.running:
@@ -281,6 +288,7 @@ class Session:
         if not self._by_hand and self.catalog.adopt(optimizer):
             return True
         self.losses.other_optimizer(optimizer)
+        self.setup.others_train = True
         return False
 
     def before_replay(self, optimizers: list[Any]) -> None:
@@ -309,6 +317,7 @@ class Session:
         self._updates = []
         scale = clock.loss_scale if still_scaled else None
         self._read_gradients(optimizer, scale, replayed)
+        self.setup.before_update(optimizer, scale is not None)
         if clock.kinds - _PULSE or self._always_on:
             self._updates = [catalog.update(optimizer, scale)]
             if not clock.awaits(catalog.active_optimizers()):
@@ -344,6 +353,7 @@ class Session:
         self.forwards.step_ended()
         self._end_pulse()
         self.losses.step_ended()
+        self.setup.step_is_over()
         self.catalog.rest(but=self._used)
         self.clock.end()
         self.progress.step_ended()
@@ -381,6 +391,7 @@ class Session:
         finally:
             self.forwards.close()
             self.progress.close()
+            self.setup.close()
             for collector in self._collectors:
                 collector.close()
         if warn:
@@ -396,6 +407,8 @@ class Session:
             return
         record = self.output.record
         for kind, selection in self.catalog.planned.items():
+            if kind == "setup":
+                continue
             if kind not in self._captured | self.output.recorder.kinds:
                 self.errors.warn(
                     f"steps {selection.steps}",

@@ -111,6 +111,43 @@ def is_tracing() -> bool:
     return bool(fx or torch.compiler.is_exporting() or torch.jit.is_tracing())
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether this is a dense tensor with values of its own, and of no subclass."""
+    if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+        return False
+    odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return not odd and tensor.layout == torch.strided
+
+
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """A plain tensor that an autograd node keeps, unless a hook has packed it.
+
+    Unpacking one would rerun a checkpointed forward, or fetch an offloaded tensor.
+    """
+    with suppress(AttributeError, RuntimeError):
+        if getattr(node, f"_raw_saved_{name}").unpack_hook is None:
+            tensor = getattr(node, f"_saved_{name}")
+            return tensor.detach() if is_plain(tensor) else None
+    return None
+
+
+def node_setting(node: Any, name: str) -> int:
+    """An integer or flag that an autograd node keeps, or 0. torch gives them unsigned."""
+    value = int(getattr(node, f"_saved_{name}", 0))
+    return value - 2**64 if value >= 2**63 else value
+
+
+def output_shape(node: Any) -> list[int] | None:
+    """The shape of what an autograd node's operation returned."""
+    with suppress(AttributeError, IndexError, RuntimeError):
+        return list(map(int, node._input_metadata[0].shape))
+    return None
+
+
+def last_rates(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler, "_last_lr", ()))
+
+
 # Hooks on parameters
 
 

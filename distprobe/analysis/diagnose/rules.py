@@ -15,12 +15,31 @@ from distprobe.analysis.diagnose.resources.memory import MEMORY_GROWTH
 from distprobe.analysis.diagnose.resources.speed import SLOW_LOADER, SLOW_RANK
 from distprobe.analysis.diagnose.restarts.checkpoints import CHECKPOINT_MISMATCH, UNCHECKED_WEIGHTS
 from distprobe.analysis.diagnose.restarts.resume import BAD_RESUME
+from distprobe.analysis.diagnose.setup.accumulation import LOST_GRADIENTS, UNEVEN_WEIGHTING
+from distprobe.analysis.diagnose.setup.labels import MASKED_LABELS, MISALIGNED_LABELS
+from distprobe.analysis.diagnose.setup.loader import BAD_LOADER
+from distprobe.analysis.diagnose.setup.modes import WRONG_MODE
+from distprobe.analysis.diagnose.setup.objective import WRONG_OBJECTIVE
+from distprobe.analysis.diagnose.setup.optimizer import (
+    BAD_CLIPPING,
+    STEPPED_TWICE,
+    TINY_UPDATES,
+    WRONG_DECAY,
+)
+from distprobe.analysis.diagnose.setup.schedule import BAD_SCHEDULE
+from distprobe.analysis.diagnose.setup.state import NOT_LOADED, UNINITIALISED, UNTIED
 from distprobe.analysis.diagnose.training.data import DUPLICATE_DATA, REPLAYED_DATA
 from distprobe.analysis.diagnose.training.initialisation import IDENTICAL_INIT
 from distprobe.analysis.diagnose.training.learning import NO_GRADIENT, NOT_UPDATED
 
 RULES: tuple[Rule, ...] = (
     WRONG_RESULT,
+    UNINITIALISED,
+    NOT_LOADED,
+    MISALIGNED_LABELS,
+    MASKED_LABELS,
+    WRONG_OBJECTIVE,
+    LOST_GRADIENTS,
     NON_FINITE,
     REPLICA_DRIFT,
     UNSYNCED_GRADS,
@@ -28,6 +47,7 @@ RULES: tuple[Rule, ...] = (
     BAD_RESUME,
     DUPLICATE_DATA,
     STALE_GRADS,
+    BAD_CLIPPING,
     BAD_REDUCTION,
     MISSING_RANK,
     leaks.SAMPLE_LEAK,
@@ -36,7 +56,15 @@ RULES: tuple[Rule, ...] = (
     leaks.PADDING_LEAK,
     leaks.IGNORED_INPUT,
     leaks.IGNORED_POSITIONS,
+    BAD_SCHEDULE,
+    STEPPED_TWICE,
+    UNTIED,
+    BAD_LOADER,
+    WRONG_MODE,
     REPLAYED_DATA,
+    TINY_UPDATES,
+    UNEVEN_WEIGHTING,
+    WRONG_DECAY,
     OVERFLOW_RISK,
     UNDERFLOW,
     OUTLIER_RANK,

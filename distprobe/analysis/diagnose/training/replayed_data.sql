@@ -23,9 +23,19 @@ WITH batches AS (
     GROUP BY name, slot, first_rank, rank, n_repeats, step - source, streak
     -- A batch that is kept for step after step is overfitted on purpose.
     HAVING n_steps >= $steps AND count(DISTINCT content) > 1
+), reused AS (
+    -- Reinforcement learning goes over each rollout a few times, and then collects a new one.
+    SELECT name, slot, first_rank, rank
+    FROM runs JOIN (
+        SELECT name, slot, first_rank, rank, max(step) FILTER (source IS NULL) AS last_new,
+            max(source) AS last_source
+        FROM seen GROUP BY ALL
+    ) USING (name, slot, first_rank, rank)
+    WHERE NOT across_attempts AND last_new > last_step
+        AND (last_source > last_step OR n_steps >= 2 * (start - source_step))
 ), ordered AS (
     -- A few batches that are shuffled will now and then fall in the same order.
-    FROM runs
+    FROM (FROM runs ANTI JOIN reused USING (name, slot, first_rank))
     QUALIFY sum(n_steps) OVER (PARTITION BY name, slot, first_rank, rank) >= 0.75 * n_repeats
 )
 SELECT 'input' AS kind, name, slot, first_rank, start AS step, source_step, list(rank) AS ranks,

@@ -1,0 +1,108 @@
+"""`wrong_mode`: training with dropout and batch norms off, or evaluating with them on."""
+
+from collections.abc import Iterator
+
+from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext
+from distprobe.analysis.diagnose.findings import Finding
+from distprobe.analysis.diagnose.setup.facts import about, facts, grouped, needs_setup
+from distprobe.format.wording import count
+
+
+def _layers(fact: Row) -> str:
+    kinds = ((fact["dropouts"], "dropout layer"), (fact["norms"], "batch norm"))
+    listed = " and ".join(count(n, noun) for n, noun in kinds if n)
+    rate = f" with p={fact['rate']:g}" if fact["rate"] else ""
+    return f"{listed}; the first is {fact['name']}, a {fact['type']}{rate}"
+
+
+def _effect(fact: Row, dropout: str, norms: str) -> str:
+    return " and ".join(
+        text for n, text in ((fact["dropouts"], dropout), (fact["norms"], norms)) if n
+    )
+
+
+def _trains_asleep(context: RuleContext) -> Iterator[Finding]:
+    rows = []
+    for own in grouped(facts(context, "mode"), "rank").values():
+        # An attack or a saliency map takes gradients in eval mode, and switches back in that step.
+        rows += [
+            fact
+            for n, fact in enumerate(own)
+            if "name" in fact
+            and not any(
+                "name" not in later
+                and later["model"] == fact["model"]
+                and later["step"] <= fact["step"] + 1
+                for later in own[n + 1 :]
+            )
+            and not (n and own[n - 1]["step"] == fact["step"] and "name" not in own[n - 1])
+        ]
+    if rows := sorted(rows, key=lambda fact: fact["step"]):
+        first = rows[0]
+        part = "the model" if first["part"] == "model" else first["part"]
+        effect = _effect(first, "its dropout is off", "its batch norms do not follow the data")
+        yield about(
+            rows,
+            {"kind": "activation"},
+            "warning",
+            f"{part} trains in eval mode{' from here on' if first['changed'] else ''}, so {effect}",
+            f"this affects {_layers(first)}",
+            causes=("an evaluation calls eval(), and nothing calls train() after it",)
+            if first["changed"]
+            else ("from_pretrained returns a model in eval mode, and nothing calls train()",),
+        )
+
+
+def _evaluates_awake(context: RuleContext) -> Iterator[Finding]:
+    def is_evaluation(fact: Row) -> bool:
+        # A generator, a momentum encoder or a source of pseudo-labels runs so on every step.
+        routine = fact["steps"] >= 0.75 * fact["all_steps"]
+        if fact["dropouts"]:
+            return bool(fact["passes"] > 1 and (routine or fact["step"]))
+        return bool(not routine and fact["step"] and fact["passes"] >= 2 * fact["steps"])
+
+    if rows := list(filter(is_evaluation, facts(context, "evaluation"))):
+        first = rows[0]
+        model = "the model" if first["model"] == "model" else first["model"]
+        effect = _effect(first, "its dropout is on", "its batch norms learn from that data")
+        yield about(
+            rows,
+            {"kind": "activation"},
+            "warning",
+            f"{model} is evaluated in training mode, so {effect}",
+            f"it ran {count(first['passes'], 'time')} under no_grad with training=True",
+            f"this affects {_layers(first)}",
+            causes=("nothing calls eval() before the validation, or on a teacher or reference",),
+        )
+
+
+def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    yield from _trains_asleep(context)
+    yield from _evaluates_awake(context)
+    if rows := facts(context, "thawed"):
+        yield about(
+            rows,
+            {"kind": "activation"},
+            "warning",
+            f"the frozen batch norm {rows[0]['name']} is back in training mode, so its "
+            "statistics move again",
+            "it trained in eval mode until this step, and its weights still need no gradient",
+            causes=("train() after an evaluation reaches every module; freeze the norms again",),
+        )
+    settings = facts(context, "setting")
+    for setting, least, most, effect, cause in (
+        ("dropout", 0.85, 2, "drops nearly all its input", "p is the share to drop, not to keep"),
+        (
+            "momentum",
+            0.9,
+            1,
+            "keeps little but the last batch's statistics",
+            "torch's momentum is 1 minus TensorFlow's",
+        ),
+    ):
+        if rows := [f for f in settings if f["setting"] == setting and least <= f["value"] < most]:
+            message = f"{rows[0]['name']} has a {setting} of {rows[0]['value']:g}, and so {effect}"
+            yield about(rows, {"kind": "activation"}, "warning", message, causes=(cause,))
+
+
+WRONG_MODE = Rule("wrong_mode", _find, needs=needs_setup, causes=(), explains=SYMPTOMS)

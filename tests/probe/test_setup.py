@@ -1,0 +1,112 @@
+"""The setup probe names planted faults, spares their twins, and leaves training as it was."""
+
+import gc
+import json
+from contextlib import closing
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import distprobe
+from distprobe.analysis.diagnose.context import RuleContext
+from distprobe.analysis.diagnose.rules import RULES
+from distprobe.probe.patching import patched_names
+from harness.faults import setup
+
+# The jobs of the other rules need no rows but the inputs.
+NEEDS_ROWS = {"bad_clipping", "tiny_updates"}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each `attach` scans the heap, and need not look through the libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def train(job, folder, probes=("setup", "inputs")):
+    torch.manual_seed(0)
+    with distprobe.attach(probes=list(probes), run_dir=folder, on_error="raise", merge=False):
+        return job()
+
+
+def found(folder):
+    """Only the rules about the set-up, which is far quicker than all of them."""
+    rules = [rule for rule in RULES if ".setup." in rule.find.__module__]
+    with closing(RuleContext(distprobe.open_run(folder)._reader)) as context:
+        return [(rule.name, each) for rule in rules for each in rule.find(context, rule.limits)]
+
+
+def facts(folder, kind):
+    record = json.loads((folder / "attempts/0000/rank-00000.json").read_text())
+    return [fact for fact in record["setup"] if fact["fact"] == kind]
+
+
+@pytest.mark.parametrize("job", setup.FAULTS)
+def test_a_fault_is_named_at_its_step_and_its_twin_is_spared(job, tmp_path):
+    rule, says, step = setup.FAULTS[job]
+    probes = ["health"] if rule in NEEDS_ROWS else ["setup", "inputs"]
+    train(lambda: job(True), tmp_path / "bad", probes)
+    train(lambda: job(False), tmp_path / "good", probes)
+    ((name, finding),) = found(tmp_path / "bad")
+    assert (name, finding.step, finding.ranks or (0,)) == (rule, step, (0,))
+    assert says in finding.message
+    assert distprobe.open_run(tmp_path / "bad").sql(finding.query).num_columns
+    assert found(tmp_path / "good") == []
+
+
+@pytest.mark.parametrize("job", setup.SOUND)
+def test_a_method_that_resembles_a_fault_is_left_alone(job, tmp_path):
+    train(job, tmp_path, ["health"])
+    assert found(tmp_path) == []
+
+
+def test_weights_and_random_numbers_are_the_same_with_the_probe(tmp_path):
+    def job():
+        models = (setup.end_masked(False), setup.left_in_eval(False), setup.loader_restarted(False))
+        return [*(weight for model in models for weight in model.parameters()), torch.rand(1)]
+
+    torch.manual_seed(0)
+    alone = job()
+    assert all(map(torch.equal, alone, train(job, tmp_path)))
+
+
+def test_a_checkpointed_loss_is_not_computed_once_more(tmp_path):
+    calls = []
+
+    def counted(model, batch):
+        calls.append(1)
+        return setup.classify(model, batch)
+
+    def loss(model):
+        return checkpoint(counted, model, setup.points(), use_reentrant=False)
+
+    train(lambda: setup.fit(setup.mlp(), loss, steps=2), tmp_path)
+    assert len(calls) == 4
+    assert [fact["loss"] for fact in facts(tmp_path, "term")][:2] == ["NllLoss", "LogSoftmax"]
+
+
+def test_the_counts_of_labels_are_those_of_the_batches(tmp_path):
+    counts = []
+
+    def labels(ids, mask):
+        counts.append(int(mask[:, 1:].sum()))
+        return setup.next_tokens(ids, mask)
+
+    train(lambda: setup.language(labels), tmp_path)
+    assert [fact["0.counted"] for fact in facts(tmp_path, "update")] == counts[:8]
+
+
+def test_without_the_probe_its_patches_go_with_the_first_step(tmp_path):
+    seen = []
+    train(
+        lambda: setup.fit(setup.mlp(), after=lambda _: seen.extend(patched_names())),
+        tmp_path,
+        ["grads"],
+    )
+    assert seen
+    assert "DataLoader.__iter__" not in seen
+    assert facts(tmp_path, "update") == []
