@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 
 import distprobe
+from distprobe.probe.step import waiting
 from distprobe.stats import meter
 from distprobe.stats.gpu import check, launch
 
@@ -92,8 +93,13 @@ def launch_counts(device: str) -> Iterator[Figure]:
             for _ in range(WARM_UP + ROUNDS):
                 launches[0] = 0
                 rounds.append((probed() - bare(), launches[0]))
+            # Only small tensors wait to share a launch, and in this model all are small.
+            with mock.patch.object(waiting, "MAX_WAITING_BYTES", 0):
+                launches[0] = 0
+                probed()
         seconds, counts = map(statistics.median, zip(*rounds[WARM_UP:], strict=True))
         yield f"`{preset}`, launches a step", counts, most_launches
+        yield f"`{preset}`, the same if no tensor is small", launches[0], most_launches
         yield f"`{preset}`, ms of Python a step", 1000 * seconds, most_time
 
 
