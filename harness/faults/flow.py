@@ -166,6 +166,61 @@ def condition_dropped(bad):
     return Denoiser(), lambda model: classify(model(torch.randn(6, 5), torch.rand(6, 1)))
 
 
+@fault("future_leak", "attention")
+def leak_under_a_loss_written_by_hand(bad):
+    def loss(model):
+        ids = tokens()
+        scores = model(ids[:, :-1]).log_softmax(-1).gather(2, ids[:, 1:, None])
+        return -(scores[..., 0] * (torch.arange(10) >= 4)).mean()
+
+    # A prefix with no weight in the loss may see ahead.
+    return Transformer(lambda ids: causal(ids) | (torch.arange(10) < (10 if bad else 5))), loss
+
+
+@fault("wrong_mask", "attention")
+def block_mask_replaced(bad):
+    blocks = torch.block_diag(*[torch.ones(5, 5)] * 2).tril().bool()
+    model = Transformer(lambda ids, mask: causal(ids) if bad else mask)
+    return model, lambda model: next_token(model, mask=blocks)
+
+
+@fault("wrong_mask", "attention")
+def mask_hides_every_other_token(bad):
+    return Transformer(lambda ids: causal(ids) & (causal(ids).T | (not bad))), next_token
+
+
+@fault("padding_leak", "model")
+def pooled_over_the_padding(bad):
+    def loss(model):
+        ids, real = padded()
+        states = model(ids, attention_mask=real)
+        return classify((states if bad else states * real[..., None]).mean(1))
+
+    return Transformer(lambda ids, attention_mask: attention_mask[:, None, None]), loss
+
+
+@fault("padding_leak", "body.decoder.layers.0.multihead_attn")
+def cross_attention_without_its_mask(bad):
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.pos = nn.Embedding(VOCAB, WIDTH), nn.Parameter(torch.randn(11, WIDTH))
+            self.body = nn.Transformer(WIDTH, 2, 1, 1, 32, batch_first=True)
+            self.head = nn.Linear(WIDTH, VOCAB)
+
+        def forward(self, src, tgt, src_padding):
+            masks = {"tgt_mask": ~causal(tgt), "src_key_padding_mask": src_padding}
+            masks["memory_key_padding_mask"] = None if bad else src_padding
+            both = (self.embed(ids) + self.pos[: ids.shape[1]] for ids in (src, tgt))
+            return self.head(self.body(*both, **masks))
+
+    def loss(model):
+        (src, real), tgt = padded(), tokens(6, 8)
+        return F.cross_entropy(model(src, tgt[:, :-1], ~real).transpose(1, 2), tgt[:, 1:])
+
+    return Translator(), loss
+
+
 @healthy
 def batch_norm(_):
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(36, 3)

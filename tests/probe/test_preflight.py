@@ -15,12 +15,12 @@ from harness.faults import flow
 from tests.ranks import run_ranks
 
 
-def train(job, bad, folder, steps=1, autocast=False):
+def train(job, bad, folder, steps=1, autocast=False, **keys):
     torch.manual_seed(0)
     model, loss = job(bad)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     probe = folder and distprobe.attach(
-        model, optimizer, "preflight", run_dir=folder, on_error="raise"
+        model, optimizer, "preflight", run_dir=folder, on_error="raise", merge=False, **keys
     )
     for _ in range(steps):
         optimizer.zero_grad()
@@ -33,25 +33,37 @@ def train(job, bad, folder, steps=1, autocast=False):
     return model
 
 
-def found(folder):
-    """Only the rules that read this probe's rows, which is far quicker than all of them."""
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    """Every job is a step of one run, since to open a run takes far longer than to make it."""
+    folder, steps = tmp_path_factory.mktemp("jobs"), {}
+    jobs = [(job, bad) for job in flow.FAULTS for bad in (True, False)]
+    for step, (job, bad) in enumerate(jobs + [(job, False) for job in flow.HEALTHY]):
+        train(job, bad, folder, start_step=step)
+        steps[job, bad] = step
     context = RuleContext(distprobe.open_run(folder)._reader)
+    rows = context.rows("flow/results")
     rules = [rule for rule in RULES if rule.needs == ("preflight",)]
-    return [(rule.name, each.name) for rule in rules for each in rule.find(context, rule.limits)]
+
+    def of(job, bad):
+        context.rows = lambda _: [row for row in rows if row["step"] == steps[job, bad]]
+        assert context.rows("flow/results")
+        return [
+            (rule.name, each.name) for rule in rules for each in rule.find(context, rule.limits)
+        ]
+
+    return of
 
 
 @pytest.mark.parametrize("job", flow.FAULTS)
-def test_a_leak_is_named_with_its_module_and_its_twin_is_spared(job, tmp_path):
-    train(job, True, tmp_path / "bad")
-    train(job, False, tmp_path / "good")
-    assert found(tmp_path / "bad") == [flow.FAULTS[job]]
-    assert found(tmp_path / "good") == []
+def test_a_leak_is_named_with_its_module_and_its_twin_is_spared(job, found):
+    assert found(job, True) == [flow.FAULTS[job]]
+    assert found(job, False) == []
 
 
 @pytest.mark.parametrize("job", flow.HEALTHY)
-def test_coupling_that_is_meant_is_left_alone(job, tmp_path):
-    train(job, False, tmp_path)
-    assert found(tmp_path) == []
+def test_coupling_that_is_meant_is_left_alone(job, found):
+    assert found(job, False) == []
 
 
 class Stateful(nn.Module):

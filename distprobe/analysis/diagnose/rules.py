@@ -54,6 +54,7 @@ RULES: tuple[Rule, ...] = (
     leaks.FUTURE_LEAK,
     leaks.DOCUMENT_LEAK,
     leaks.PADDING_LEAK,
+    leaks.WRONG_MASK,
     leaks.IGNORED_INPUT,
     leaks.IGNORED_POSITIONS,
     BAD_SCHEDULE,

@@ -6,7 +6,7 @@ They only measure. The rules in analysis/diagnose/flow decide what is a fault.
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -15,16 +15,15 @@ import torch
 from torch import Tensor
 
 from distprobe.probe.preflight.roles import (
+    Causal,
     by_sample,
-    find_causal,
     find_documents,
     find_padding,
+    find_pair_mask,
     is_label,
-    main_input,
 )
 from distprobe.probe.preflight.sandbox import Output, Rerun, Sandbox
 from distprobe.probe.rerun.float64 import CannotCheck
-from distprobe.probe.step.criteria import Criterion
 
 # A smaller change, as a share of the output's size, may be rounding.
 _NOISE = 1e-4
@@ -96,6 +95,13 @@ def _attends(output: Output) -> bool:
     return any(re.search("softmax|attention", name) for name in output.operators)
 
 
+def _has_attention(output: Output) -> bool:
+    """A softmax alone may be a router's or a classifier's."""
+    fused = any(re.search("attention|_safe_softmax", name) for name in output.operators)
+    named = re.search("(?i)att(n|ention)", output.module + output.module_type)
+    return fused or (_attends(output) and named is not None)
+
+
 def _purpose(output: Output) -> str | None:
     for purpose, pattern in _ON_PURPOSE.items():
         if any(re.search(pattern, name) for name in output.operators):
@@ -120,14 +126,11 @@ def _positions(watched: Tensor, time_first: bool, pooled: bool, output: Output) 
 
 
 class Experiments:
-    """The checks of one call. `criteria` are the loss functions that its step went on to call."""
+    """The checks of one call, which change its input `slot` unless they say otherwise."""
 
-    def __init__(self, sandbox: Sandbox, criteria: Sequence[Criterion]) -> None:
-        self._sandbox, self._inputs = sandbox, sandbox.inputs
+    def __init__(self, sandbox: Sandbox, slot: str, causal: Causal | None) -> None:
+        self._sandbox, self._inputs, self._causal = sandbox, sandbox.inputs, causal
         self._random = torch.Generator().manual_seed(0)
-        self._causal = causal = find_causal(self._inputs, criteria)
-        if (slot := causal.slot if causal else main_input(self._inputs)) is None:
-            raise CannotCheck("no input of it has a dimension of samples and another")
         self._slot, self._axis = slot, causal.axis if causal else 1
         # The main input on the CPU, by sample and position.
         self._data = by_sample(self._inputs[slot].cpu(), self._axis)
@@ -149,7 +152,9 @@ class Experiments:
             "samples": self._samples,
             "future": self._future,
             "documents": self._documents,
+            "mask": self._pair_mask,
             "padding": self._padding,
+            "pooling": self._pooling,
             "positions": self._order,
             "inputs": self._other_inputs,
         }
@@ -172,7 +177,17 @@ class Experiments:
 
     @cached_property
     def _padded(self) -> tuple[str | None, Tensor] | None:
-        return find_padding(self._inputs, self._data) if self._data.dim() <= 3 else None
+        if self._data.dim() > 3:
+            return None
+        return find_padding(self._inputs, self._slot, self._data)
+
+    @property
+    def _has_known_axes(self) -> bool:
+        """Whether it is certain which axis is that of the samples."""
+        if self._causal is not None or self._slot.endswith("input_ids"):
+            return True
+        # The padding of samples that are sorted by length is at the end of both axes.
+        return self._padded is not None and not _is_staircase(self._padded[1])
 
     @property
     def _real(self) -> Tensor:
@@ -231,7 +246,7 @@ class Experiments:
         data, shape = self._data, self._predicted(self._base).shape
         axes = [0]
         if self._causal is None:
-            named = self._slot.endswith("input_ids") or self._padded is not None
+            named = self._has_known_axes
             axes = [0, 1] if (self._is_text or data.dim() > 2) and not named else [0]
             # An output with positions keeps the samples' axis, and one without has it first.
             axes = [
@@ -299,15 +314,42 @@ class Experiments:
 
     def _documents(self) -> Iterator[Result]:
         """Change the first document of each packed row, and watch the others."""
-        if self._causal is None or not (found := find_documents(self._inputs, self._data)):
+        if not (self._has_known_axes and (found := find_documents(self._inputs, self._data))):
             return
         told, documents = found
+        # An encoder's segments are meant to see each other.
+        if self._causal is None and not re.search("(?i)position|cu_seq|doc", told):
+            return
         # Its last token stays, since a model may find the boundaries by it.
         first = (documents == 0) & (documents.roll(-1, 1) == 0)
         after = self._sandbox.run(self._changed_at(first))
         yield self._leak(
             "documents", after, self._watching((documents > 0) & self._real), told=told
         )
+
+    def _pair_mask(self) -> Iterator[Result]:
+        """Change one position, and watch those that the given mask keeps from ever seeing it."""
+        if not (self._has_known_axes and (found := find_pair_mask(self._inputs, self._data))):
+            return
+        (told, allowed), real = found, self._real
+        scores = torch.rand(real.shape, generator=self._random, device="cpu")
+        scores = scores * real * (~allowed & real[..., None]).sum(1)
+        changed = reached = real & (scores == scores.amax(1, keepdim=True))
+        while (wider := reached | (allowed & reached[:, None]).any(2)).sum() > reached.sum():
+            reached = wider
+        if (watched := real & ~reached & allowed.any(2)).any():
+            after = self._sandbox.run(self._changed_at(changed))
+            yield self._leak("mask", after, self._watching(watched), told=told)
+
+    def _pooling(self) -> Iterator[Result]:
+        """Needs no rerun: the job's own backward shows which positions its loss is made from."""
+        if self._causal is None and self._padded is not None and self._padded[0]:
+            (told, padded), used = self._padded, self._sandbox.used
+            if used is not None and used.shape == padded.shape:
+                share = float(used.cpu()[padded].float().mean())
+                facts = {"input": self._slot, "told": told, "n_used": int(used.cpu()[padded].sum())}
+                facts |= {"n_padded": int(padded.sum())}
+                yield Result("pooling", share, self._base.returned[0], facts)
 
     def _padding(self) -> Iterator[Result]:
         """Change the padding, and watch the rest. The ids stay, since models look for them."""
@@ -328,18 +370,23 @@ class Experiments:
             after = self._sandbox.run(self._changed_at(padded))
         watched = ~padded & padded.any(1, keepdim=True)
         facts = {"told": told, "n_padded": int(padded.sum()), "n_positions": padded.numel()}
-        watch, shape = self._watching(watched, pooled=True), self._predicted(self._base).shape
-        # A decoder's predictions go by the positions of another input, and none is this padding.
         others = [x.shape for x in self._inputs.values() if x.shape[:2] != ids.shape[:2]]
-        last = partial(_along, 0, padded.any(1)) if shape[:2] in others else watch
-        yield self._leak("padding", after, watch, last, **facts)
+
+        def watch(output: Output) -> Tensor | None:
+            # A decoder's outputs go by the positions of another input, and none is this padding.
+            if output.shape[:2] in others and len(output.shape) == 3:
+                return _along(0, padded.any(1), output)
+            return self._watching(watched, pooled=True)(output)
+
+        yield self._leak("padding", after, watch, None, **facts)
 
     def _order(self) -> Iterator[Result]:
-        """Reorder the tokens before the last one, and watch the first module that sees them."""
+        """Reorder the tokens before the last ones, and watch the first module that sees them."""
         if not self._is_text or find_documents(self._inputs, self._data):
             return
         real, data = self._real, self._data.clone()
-        last = real & (real.cumsum(1) == real.sum(1, keepdim=True))
+        # Two, since an end token that doubles as padding may have zeros for its embedding.
+        last = real & (real.cumsum(1) >= real.sum(1, keepdim=True) - 1)
         earlier = real & ~last
         for row, where in zip(data, earlier, strict=True):
             row[where] = row[where].flip(0)
@@ -349,6 +396,10 @@ class Experiments:
         base, other, reordered = run({}), run(self._changed_at(earlier)), run(self._with(data))
         watch = self._watching(last, pooled=True)
         if (origin := _origin(base, other, watch, self._noise)) is None:
+            at = next((output for output in base.inner if _has_attention(output)), None)
+            blind = _moved(self._predicted(base), self._predicted(other), watch) == 0
+            if at and self._has_known_axes and blind:
+                yield Result("context", 0.0, at, {"input": self._slot})
             return
         at, shown, seen = origin
         if torch.finfo(shown.dtype).bits < 32:
@@ -380,17 +431,32 @@ class Experiments:
                 changed = self._changed_at(self._real)
             elif len(tensor) == n and not re.search("(?i)mask|pos", slot):
                 changed = {slot: tensor.roll(1, 0)}
+            elif "position_ids" in slot and (tensor.diff() != 1).any():
+                changed = {slot: tensor // 2}
             else:
                 continue
             if torch.equal(changed[slot], tensor):
                 continue
-            pairs = zip(self._base.returned, self._sandbox.run(changed).returned, strict=False)
-            moved = [_moved(old, new, _everything) for old, new in pairs]
+            moved = _returned(self._base, self._sandbox.run(changed))
+            if not any(moved):
+                # Training may drop a condition or a branch at random.
+                run = partial(self._sandbox.run, exact=True)
+                moved = _returned(run({}), run(changed))
             if None not in moved and all(o.values.isfinite().all() for o in self._base.returned):
                 facts = {"input": slot, "is_main": slot == self._slot}
                 yield Result(
                     "inputs", max(filter(None, moved), default=0.0), self._base.returned[0], facts
                 )
+
+
+def _returned(before: Rerun, after: Rerun) -> list[float | None]:
+    pairs = zip(before.returned, after.returned, strict=False)
+    return [_moved(old, new, _everything) for old, new in pairs]
+
+
+def _is_staircase(padded: Tensor) -> bool:
+    steps = padded.sum(1).diff()
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _everything(output: Output) -> Tensor:

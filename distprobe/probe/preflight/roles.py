@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distprobe.probe.step.criteria import Criterion
+from distprobe.probe.preflight.targets import Target
 
 _LABELS = re.compile(r"(?i)label|(^|[._])(y|targets?)$|_positions$")
 _NOT_DATA = re.compile(r"(?i)mask|pad|pos|len|seq|cache|past|hidden$|state$|doc|segment|type_id")
@@ -43,7 +43,7 @@ def by_sample(tensor: Tensor, axis: int) -> Tensor:
     return tensor.movedim(axis, 1) if axis else tensor.transpose(0, 1)
 
 
-def _trained(data: Tensor, axis: int, target: Tensor, ignored: int | None) -> Tensor | None:
+def _trained(data: Tensor, axis: int, target: Tensor, counted: Tensor) -> Tensor | None:
     """Where `target` is the next input along `axis`, if it is that nearly everywhere."""
     length = data.shape[axis]
     for kept in (length, length - 1):
@@ -56,8 +56,7 @@ def _trained(data: Tensor, axis: int, target: Tensor, ignored: int | None) -> Te
         def everywhere(equal: Tensor) -> Tensor:
             return equal.reshape(*equal.shape[:2], -1).all(2)
 
-        active = torch.ones(targets.shape[:2], dtype=torch.bool, device="cpu")
-        active = active if ignored is None else everywhere(targets != ignored)
+        active = everywhere(by_sample(counted.reshape(shape), axis)[:, : length - 1])
         follows = everywhere(targets == inputs[:, 1:]) & active
         # Where an input repeats, its successor tells nothing.
         telling = active & ~everywhere(inputs[:, 1:] == inputs[:, :-1])
@@ -66,21 +65,25 @@ def _trained(data: Tensor, axis: int, target: Tensor, ignored: int | None) -> Te
     return None
 
 
-def find_causal(inputs: Mapping[str, Tensor], criteria: Sequence[Criterion]) -> Causal | None:
+def find_causal(inputs: Mapping[str, Tensor], targets: Sequence[Target]) -> Causal | None:
     """The input whose next element is the target of a loss function, if there is one."""
-    for criterion in criteria:
-        ignored = criterion.options.get("ignore_index")
+    for target in targets:
+        values, counted = target.values.cpu(), target.counted.cpu()
         for slot, data in inputs.items():
-            if is_label(slot) or data.dim() < 2 or data.is_floating_point() != (ignored is None):
+            if (
+                is_label(slot)
+                or data.dim() < 2
+                or data.is_floating_point() != values.is_floating_point()
+            ):
                 continue
             for axis in (1, 0, 2)[: min(data.dim(), 3)]:
-                trained = _trained(data.cpu(), axis, criterion.target.cpu(), ignored)
+                trained = _trained(data.cpu(), axis, values, counted)
                 if trained is not None:
                     return Causal(slot, axis, trained)
     return None
 
 
-def _at_an_end(marked: Tensor) -> bool:
+def at_an_end(marked: Tensor) -> bool:
     """Whether all rows are marked only at the start, or all only at the end, and none wholly."""
     steps = marked.int().diff(dim=1)
     one_sided = bool((steps >= 0).all() or (steps <= 0).all())
@@ -100,24 +103,28 @@ def _masks(inputs: Mapping[str, Tensor], shape: Sequence[int]) -> Iterator[tuple
                 yield slot, mask.cpu().reshape(*shape) != 0
 
 
-def find_padding(inputs: Mapping[str, Tensor], data: Tensor) -> tuple[str | None, Tensor] | None:
+def find_padding(
+    inputs: Mapping[str, Tensor], name: str, data: Tensor
+) -> tuple[str | None, Tensor] | None:
     """The mask that tells the model of padding, if any, and the padded positions of `data`.
 
     Jobs differ in what a mask's ones mean, so padding is the side on which the data is constant.
     """
     for slot, mask in _masks(inputs, data.shape[:2]):
-        sides = [side for side in (~mask, mask) if _at_an_end(side)]
+        sides = [side for side in (~mask, mask) if at_an_end(side)]
         uniform = [side for side in sides if side.sum() > 1 and _is_uniform(data[side])]
         if len(uniform) == 1:
             return slot, uniform[0]
-        if slot.endswith("attention_mask") and not mask.is_floating_point() and _at_an_end(~mask):
+        own = slot.endswith("attention_mask") and ("decoder" in slot) == ("decoder" in name)
+        if own and not mask.is_floating_point() and at_an_end(~mask):
             return slot, ~mask
     if data.dim() == 2 and not data.is_floating_point():
         for end in (data[:, -1], data[:, 0]):
             padded = data == end.mode().values
             lengths = padded.sum(1)
-            if _at_an_end(padded) and len(lengths.unique()) > 2 and lengths.max() > 2:
+            if at_an_end(padded) and len(lengths.unique()) > 2 and lengths.max() > 2:
                 told = (slot for slot in inputs if re.search("(?i)mask|len", slot))
+                told = (slot for slot in told if not re.search("(?i)loss|label", slot))
                 return next(told, None), padded
     return None
 
@@ -144,4 +151,19 @@ def find_documents(inputs: Mapping[str, Tensor], data: Tensor) -> tuple[str, Ten
             continue
         if starts.any():
             return slot, starts.cumsum(1)
+    return None
+
+
+def find_pair_mask(inputs: Mapping[str, Tensor], data: Tensor) -> tuple[str, Tensor] | None:
+    """A mask with an entry for each pair of positions, and by sample the pairs that it allows.
+
+    A position may attend to itself, which tells what the mask's values mean.
+    """
+    n, length = data.shape[:2]
+    for slot, mask in inputs.items():
+        if "mask" in slot.lower() and mask.shape[-2:] == (length, length) and length != n:
+            if (mask.dim() == 2 or len(mask) in (1, n)) and len(mask.unique()) == 2:
+                pairs = mask.cpu().reshape(1 if mask.dim() == 2 else len(mask), -1, length, length)
+                own = pairs.diagonal(dim1=2, dim2=3).flatten().float().mode().values
+                return slot, (pairs.float() == own).any(1).expand(n, -1, -1)
     return None

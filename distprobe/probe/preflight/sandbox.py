@@ -161,6 +161,8 @@ class Sandbox:
         }
         self._generators = _generators()
         self._stand_ins: dict[int, Tensor] | None = None
+        # By sample and position, whether the real call's output got a gradient there.
+        self.used: Tensor | None = None
 
     def _kept(self, tensor: Tensor) -> Tensor:
         if is_dtensor(tensor):
@@ -189,6 +191,10 @@ class Sandbox:
             _set_generators(self._generators)
             refuse = partial(_refuse_real_modules, threading.get_ident())
             stack.callback(register_module_forward_pre_hook(refuse).remove)
+            # In eval mode, torch's own encoder would skip its submodules.
+            fast_path = torch.backends.mha
+            stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+            fast_path.set_fastpath_enabled(False)
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for device in {"cpu", *self.autocast}:

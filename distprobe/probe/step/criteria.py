@@ -5,6 +5,7 @@ nothing is copied. A loss in compiled code or under activation checkpointing is 
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,10 @@ def _n_samples(node: Any, prediction: Tensor) -> int:
     return n_rows
 
 
-def _criterion(node: Any, function: str) -> Criterion | None:
+def criterion_of(name: str, node: Any) -> Criterion | None:
+    """The call that made this node, if it is of a loss function and can be read."""
+    if (function := _FUNCTIONS.get(name)) is None:
+        return None
     saved = torch_private.saved_by(node)
     if saved is None or saved.get("self") is None or saved.get("target") is None:
         return None
@@ -71,9 +75,8 @@ def _criterion(node: Any, function: str) -> Criterion | None:
     )
 
 
-def criteria_under(loss: Tensor) -> list[Criterion]:
-    """The calls of loss functions from which `loss` was computed, the nearest first."""
-    found: list[Criterion | None] = []
+def nodes_under(loss: Tensor) -> Iterator[tuple[str, Any]]:
+    """The autograd nodes between `loss` and the model, nearest first, each with its operation."""
     seen: set[Any] = set()
     waiting: deque[Any] = deque([loss.grad_fn])
     while waiting and len(seen) < _MAX_NODES:
@@ -81,8 +84,11 @@ def criteria_under(loss: Tensor) -> list[Criterion]:
             continue
         seen.add(node)
         name = type(node).__name__.partition("Backward")[0].removesuffix("2D")
-        if name in _FUNCTIONS:
-            found.append(_criterion(node, _FUNCTIONS[name]))
-        elif name not in _MODEL_NODES:
+        yield name, node
+        if name not in _FUNCTIONS and name not in _MODEL_NODES:
             waiting.extend(following for following, _ in node.next_functions)
-    return [criterion for criterion in found if criterion is not None]
+
+
+def criteria_under(loss: Tensor) -> list[Criterion]:
+    """The calls of loss functions from which `loss` was computed, the nearest first."""
+    return list(filter(None, (criterion_of(*found) for found in nodes_under(loss))))

@@ -83,6 +83,30 @@ def _documents(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         )
 
 
+def _mask(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    for row in [row for row in _leaks(context, "mask") if not row["convolution"]][:1]:
+        yield _found(
+            row,
+            "warning",
+            f"{_module(row)} ignores the mask {row['told']}, and lets in positions that it hides",
+            _moves(row, "one position", "the predictions that are masked from it"),
+            _begins(row),
+        )
+    for row in [row for row in results(context) if row["slot"] == "context"][:1]:
+        yield _found(
+            row,
+            "warning",
+            f"the attention in {_module(row)} sees no earlier token: its mask hides them all",
+            f"in a rerun of the batch with the earlier tokens of {row['input']} changed, the last "
+            "predictions stayed the same in every bit",
+            causes=(
+                "a mask whose meaning is inverted, since True means allowed to one function and "
+                "hidden to another",
+                "attention over the heads or the batch, in place of the positions",
+            ),
+        )
+
+
 def _padding(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     # A convolution always reaches a little way into the padding, and a model that is given no mask
     # may mean its padding's embedding to be zero.
@@ -99,6 +123,15 @@ def _padding(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             "padding",
             _moves(row, "only the padding", "the predictions"),
             _begins(row),
+        )
+        return
+    for row in [row for row in results(context) if row["slot"] == "pooling" and row["change"]][:1]:
+        yield _found(
+            row,
+            "warning",
+            f"the loss depends on the padding: it pools or reads outputs of {_module(row)} at "
+            f"positions that {row['told']} marks as padding",
+            f"{row['n_used']:,} of the {row['n_padded']:,} padded positions get a gradient",
         )
 
 
@@ -135,7 +168,7 @@ def _inputs(context: RuleContext, limits: Limits) -> Iterator[Finding]:
 
 
 _NEEDS = ("preflight",)
-_EXPLAINS = (*SYMPTOMS, "padding_leak", "document_leak")
+_EXPLAINS = (*SYMPTOMS, "padding_leak", "document_leak", "wrong_mask")
 FUTURE_LEAK = Rule(
     "future_leak",
     _future,
@@ -166,6 +199,14 @@ DOCUMENT_LEAK = Rule(
         "this attention implementation builds no block-diagonal mask from the boundaries",
         "an all-ones attention_mask or a key cache is passed too, and takes their place",
     ),
+    explains=("wrong_mask",),
+)
+WRONG_MASK = Rule(
+    "wrong_mask",
+    _mask,
+    _NEEDS,
+    causes=("the mask is not passed on, is replaced by a causal one, or is added as 0 and 1",),
+    explains=("no_gradient", "not_updated", "vanishing"),
 )
 PADDING_LEAK = Rule(
     "padding_leak",

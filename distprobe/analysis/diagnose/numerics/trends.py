@@ -107,11 +107,23 @@ def _is_unbounded(climb: Row, limits: Limits) -> bool:
     return bool(large or keeps_pace or exponential)
 
 
+def _falling_error(context: RuleContext) -> float | None:
+    """The size of a regression's error at its first step, if it has fallen since."""
+    return context.rows("numerics/first_error")[0]["error"]
+
+
 def _growth(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     climbs = [
         climb for row in context.rows("numerics/growth", limits) if (climb := _climb(row, limits))
     ]
     unbounded = [climb for climb in climbs if _is_unbounded(climb, limits)]
+    if unbounded and (error := _falling_error(context)):
+        # An output has to grow as far as the targets of a regression.
+        unbounded = [
+            c
+            for c in unbounded
+            if c["kind"] != "activation" or c["levels"][-1] > math.log(2 * error)
+        ]
     if not unbounded:
         return
     # It begins in the first tensor that went about as far, whatever the shape of its rise.
