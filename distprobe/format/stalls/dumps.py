@@ -1,8 +1,10 @@
 """`attempts/NNNN/stacks/`: where each rank was when it stalled, was terminated or failed."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from distprobe.format.atomic import write_json
 from distprobe.format.errors import InputError
@@ -78,12 +80,25 @@ def write_dumps(path: Path, dumps: list[Dump]) -> None:
     write_json(path, [asdict(dump) for dump in dumps])
 
 
+@lru_cache(maxsize=16384)
+def _collective(*items: tuple[str, Any]) -> Collective:
+    """The ranks of a group list the same collectives, so each is checked once."""
+    collective: Collective = typed(Collective, dict(items), "a collective")
+    return collective
+
+
+def _dump(stored: Any) -> Dump:
+    collectives = [_collective(*each.items()) for each in stored.pop("collectives", ())]
+    dump: Dump = typed(Dump, stored, "a dump")
+    return replace(dump, collectives=collectives)
+
+
 def read_dumps(folder: RunFolder, attempt: int, rank: int) -> list[Dump]:
     """A rank's dumps, oldest first. A damaged file counts as none."""
     dumps: list[Dump] = []
     path, text = dumps_path(folder, attempt, rank), gil_path(folder, attempt, rank)
-    with suppress(InputError, ValueError):
-        dumps = typed(list[Dump], read_json(path), path.name) if path.exists() else []
+    with suppress(InputError, ValueError, TypeError, AttributeError):
+        dumps = list(map(_dump, read_json(path))) if path.exists() else []
     with suppress(OSError):
         if stack := without_ours(main_stack(text.read_text(errors="replace"))):
             dumps.append(Dump("gil", text.stat().st_mtime, stack))

@@ -101,7 +101,9 @@ def test_a_single_rank_can_stall_but_a_notebook_between_cells_does_not(tmp_path)
     assert findings(write_stalled(tmp_path / "b", [idle])) == []
 
 
-@pytest.mark.parametrize("text", ["", "[{", "{}", '[{"reason": 3}]'])
+@pytest.mark.parametrize(
+    "text", ["", "[{", "7", '[{"reason": 3}]', '[{"collectives": [{"line": []}]}]']
+)
 def test_a_damaged_dump_counts_as_none(tmp_path, text):
     folder = write_stalled(tmp_path, [AHEAD, LOADING])
     dumps_path(folder, 0, 1).write_text(text)
