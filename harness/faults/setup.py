@@ -177,6 +177,11 @@ def detached_penalty(bad):
     return fit(mlp(), loss)
 
 
+@fault("wrong_objective", "a minus sign")
+def likelihood_negated(bad):
+    return fit(mlp(), lambda model: (-0.1 if bad else 0.1) * classify(model))
+
+
 @sound
 def pairwise_ranking():
     def distance(scores, y):
@@ -204,6 +209,13 @@ def left_in_eval(bad):
 def evaluated_with_dropout(bad):
     model = mlp(middle=nn.Dropout)
     return fit(model, after=lambda step: step == 5 and (validate(model, not bad), model.train()))
+
+
+@fault("wrong_mode", "drops the same units", step=1)
+def seeded_on_each_step(bad):
+    model = mlp(middle=nn.Dropout)
+    torch.manual_seed(1)
+    return fit(model, after=lambda step: torch.manual_seed(1 if bad else 2 + step))
 
 
 @sound
@@ -318,6 +330,28 @@ def listed_twice(bad):
     )
 
 
+@fault("optimizer_rebuilt", "built again and again", step=3)
+def optimizer_for_each_epoch(bad):
+    model = mlp()
+    kept = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        fit(model, classify, torch.optim.Adam(model.parameters()) if bad else kept, steps=3)
+    return model
+
+
+@fault("bad_clipping", "has no effect")
+def clipped_after_the_step(bad):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    acts = (lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1), optimizer.step)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        classify(model).backward()
+        for act in acts[:: -1 if bad else 1]:
+            act()
+    return model
+
+
 def with_rates(model, rates):
     layers = [layer for layer in model if isinstance(layer, nn.Linear)]
     groups = [{"params": m.parameters(), "lr": lr} for m, lr in zip(layers, rates, strict=True)]
@@ -344,6 +378,16 @@ def buffer_of_garbage(bad):
     model.register_buffer("bias", torch.full((4, 4), torch.finfo().min).triu(1))
     model.register_buffer("running_mean", torch.zeros(4))
     model.table[2] = 1e34 if bad else 2
+    return fit(model)
+
+
+@fault("uninitialised", "1.weight was never initialised")
+def norm_left_empty(bad):
+    model = mlp(middle=lambda: nn.LayerNorm(16)).to_empty(device=torch.get_default_device())
+    # What fresh memory mostly holds.
+    nn.init.zeros_(model[1].weight), nn.init.zeros_(model[1].bias)
+    for layer in model[::2] if bad else (*model[::2], model[1]):
+        layer.reset_parameters()
     return fit(model)
 
 
@@ -375,6 +419,13 @@ def data(rows=64):
 def loader_restarted(bad):
     loader = DataLoader(data(), 16, shuffle=not bad)
     return fit(mlp(), lambda model: classify(model, next(iter(loader))))
+
+
+@fault("bad_loader", "a single class")
+def sorted_by_class(bad):
+    x, y = points(800)
+    batches = iter(DataLoader(TensorDataset(x[y.argsort()], y.sort().values), 16, shuffle=not bad))
+    return fit(mlp(), lambda model: classify(model, next(batches)))
 
 
 @fault("bad_loader", "only 50% of the samples")

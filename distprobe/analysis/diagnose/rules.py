@@ -22,6 +22,7 @@ from distprobe.analysis.diagnose.setup.modes import WRONG_MODE
 from distprobe.analysis.diagnose.setup.objective import WRONG_OBJECTIVE
 from distprobe.analysis.diagnose.setup.optimizer import (
     BAD_CLIPPING,
+    OPTIMIZER_REBUILT,
     STEPPED_TWICE,
     TINY_UPDATES,
     WRONG_DECAY,
@@ -59,6 +60,7 @@ RULES: tuple[Rule, ...] = (
     leaks.IGNORED_POSITIONS,
     BAD_SCHEDULE,
     STEPPED_TWICE,
+    OPTIMIZER_REBUILT,
     UNTIED,
     BAD_LOADER,
     WRONG_MODE,

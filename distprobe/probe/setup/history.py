@@ -67,6 +67,8 @@ class History:
         self.latest: LoaderTally | None = None
         # Whether a step has begun. From then on the weights are meant to leave what was loaded.
         self.training = False
+        # How often the job has clipped gradients by their norm.
+        self.clips = 0
         self._loaders: weakref.WeakKeyDictionary[Any, LoaderTally] = weakref.WeakKeyDictionary()
         self._iterators: weakref.WeakKeyDictionary[Any, LoaderTally] = weakref.WeakKeyDictionary()
         self._call = guarded("follow the job's set-up", lambda act, *args: act(*args))
@@ -76,6 +78,7 @@ class History:
             (nn.Module, "load_state_dict", self._load),
             (LRScheduler, "__init__", self._scheduler),
             (DataLoader, "__iter__", self._iterate),
+            (nn.utils, "clip_grad_norm_", self._clip),
         ):
             self._installed.callback(patch(owner, name, around))
         for target, around in ((_NEXT, self._next), (_LOAD_REPORT, self._report)):
@@ -136,11 +139,15 @@ class History:
                 if (values := sample_of(parameter)) is not None:
                     past.samples[name] = parameter.shape, values
 
-    # Schedulers and loaders
+    # Schedulers, clipping and loaders
 
     def _scheduler(self, original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         self._call(self.schedulers.add, scheduler)
+
+    def _clip(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.clips += 1
+        return original(*args, **kwargs)
 
     def _iterate(self, original: Any, loader: Any, /) -> Any:
         iterator = original(loader)

@@ -1,8 +1,10 @@
 """Finds the modules that behave differently in training and evaluation, and reads their flags."""
 
 import weakref
+import zlib
 from typing import Any
 
+import torch
 from torch import nn
 
 from distprobe.probe.model.inspection import Model
@@ -84,6 +86,13 @@ def awake(model: Model) -> Fact | None:
     # With no momentum, the job is measuring the statistics anew, as after weight averaging.
     found = {name: module for name, module in on if vars(module).get("momentum", 0) is not None}
     return {"model": model.name} | _described(found) if found else None
+
+
+def random_state() -> int:
+    """A fingerprint of the generators that dropout draws from. Reading them draws nothing."""
+    states = [torch.get_rng_state()]
+    states += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return zlib.crc32(b"".join(state.numpy().tobytes() for state in states))
 
 
 def extremes(model: Model) -> list[Fact]:

@@ -45,7 +45,10 @@ class Setup:
         self._inputs: Found = []
         self._passes: Passes | None = None
         self._loaders: list[LoaderTally] = []
-        self._rows_given = 0
+        # The counts of samples and of clippings at the last update, and of clippings at its passes.
+        self._rows_given = self._clips = self._clips_at_backward = 0
+        self._random_state = 0
+        self._rebuilds = optimizers.Rebuilds()
         self._rows_seen: float = 0
         self._described: set[str] = set()
         self._n_facts: Counter[str] = Counter()
@@ -89,6 +92,8 @@ class Setup:
     def _begin(self) -> None:
         if self.history is not None:
             self.history.training = True
+        if self._early:
+            self._random_state = modes.random_state()
         for key, model in self._catalog.models.items() if self._early else ():
             if key not in self._described:
                 self._described.add(key)
@@ -102,6 +107,7 @@ class Setup:
         for kind, found in (
             ("load", state.loads(model, pasts)),
             ("overwritten", () if self._clock.n_ended else state.overwritten(model, pasts)),
+            ("emptied", state.emptied(model, pasts)),
             ("tie", state.broken_ties(model, pasts)),
             ("setting", modes.extremes(model)),
         ):
@@ -151,6 +157,7 @@ class Setup:
                 weights = optimizers.sampled([w for model in models for w in model.parameters])
                 detailed = self._clock.n_ended < DETAILED_STEPS
                 self._passes = Passes(self._facts, step, weights, detailed)
+                self._clips_at_backward = self.history.clips if self.history else 0
             with quietly():
                 self._passes.starts(loss, models[0], inputs, self._clock.loss_scale)
 
@@ -175,7 +182,10 @@ class Setup:
 
     def _before_update(self, optimizer: Any, still_scaled: bool) -> None:
         catalog, clock = self._catalog, self._clock
-        held = catalog.held(optimizer) if self._early else []
+        is_new = self._rebuilds.is_new(optimizer)
+        held = catalog.held(optimizer) if self._early or is_new else []
+        if is_new:
+            self._add("rebuilt", self._rebuilds.replaces(optimizer, held))
         self._rates.stepped(optimizer, clock.step.number, held[-1].name if held else None)
         if not self._early:
             return
@@ -195,6 +205,18 @@ class Setup:
             # A fused optimizer is handed the scale, and divides by it itself.
             "still_scaled": still_scaled and getattr(optimizer, "grad_scale", None) is None,
         }
+        if (history := self.history) is not None:
+            about["clipped"] = history.clips - self._clips_at_backward
+            about["clipped_early"], self._clips = (
+                self._clips_at_backward - self._clips,
+                history.clips,
+            )
+        trained = [catalog.models[key] for key in catalog.models_of(optimizer)]
+        if len(trained) == 1 and (ddp := trained[0].ddp) is not None:
+            about["averaged_over"] = ddp.process_group.size()
+        if dropping := next((f for m in trained if (f := modes.awake(m)) and f["rate"]), None):
+            about |= {"dropout": dropping["name"], "random_state": modes.random_state()}
+            about["drew"] = about["random_state"] != self._random_state
         if len(self._loaders) == 1:
             given, self._rows_given = (
                 self._loaders[0].rows - self._rows_given,

@@ -85,6 +85,34 @@ def _highest(values: Iterable[Any]) -> float | None:
     return max(map(float, known), default=None)
 
 
+class Rebuilds:
+    """Notices an optimizer that takes over the very parameters of an earlier one."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        # By the module of an optimizer's last parameter: that optimizer's class and size.
+        self._last: weakref.WeakKeyDictionary[Any, tuple[type, int]]
+        self._last = weakref.WeakKeyDictionary()
+
+    def is_new(self, optimizer: Any) -> bool:
+        return optimizer not in self._known
+
+    def replaces(self, optimizer: Any, held: Sequence[Weight]) -> Fact | None:
+        """A fact if it starts with no state, where the one before it was just like it."""
+        self._known.add(optimizer)
+        if not held or (owner := held[-1].owner()) is None:
+            return None
+        earlier = self._last.get(owner)
+        self._last[owner] = type(optimizer), len(held)
+        groups = optimizer.param_groups
+        has_moments = any("betas" in group or group.get("momentum") for group in groups)
+        if earlier != self._last[owner] or not has_moments:
+            return None
+        if getattr(optimizer, "state", True):
+            return None
+        return {"name": held[-1].name, "type": type(optimizer).__name__}
+
+
 class Rates:
     """Keeps a few numbers about the course of each learning rate, and of each scheduler."""
 

@@ -110,6 +110,14 @@ def loads(model: Model, pasts: Pasts) -> Iterator[Fact]:
             }
 
 
+def emptied(model: Model, pasts: Pasts) -> Iterator[Fact]:
+    """The parts that `to_empty` gave new memory, and some of what their loads left out."""
+    for prefix, _, past in _pasts(model, pasts):
+        if past.emptied is not None:
+            missing = sorted(past.missing or ())[:_MOST_BUFFERS]
+            yield {"part": prefix, "missing": [join_name(prefix, key) for key in missing]}
+
+
 def overwritten(model: Model, pasts: Pasts) -> Iterator[Fact]:
     """How far some loaded matrices now are from what was loaded, as a share of its norm."""
     for prefix, module, past in _pasts(model, pasts):

@@ -128,6 +128,35 @@ def _spread(batches: Sequence[Row]) -> float:
     return float(max(b["weight"] for b in batches) / min(b["weight"] for b in batches))
 
 
+def _off_by_the_ranks(updates: list[Row]) -> Iterator[Finding]:
+    """DDP takes the mean over the ranks, so their labels' weights must add up to their number."""
+    steps = [
+        own
+        for own in grouped(updates, "step").values()
+        if own[0].get("averaged_over") == len(own) > 1
+        and _factor(passes(own[0])[-1]["after"], own[0]["applied"]) not in (len(own), 1 / len(own))
+    ]
+    totals = [
+        sum(p["weight"] * p["counted"] for u in own for p in _weighed(u)) / len(own)
+        for own in steps
+    ]
+    for power, how in ((-1, "divided"), (1, "multiplied")) if len(steps) >= _STEPS else ():
+        size = len(steps[0])
+        # With as many micro-batches as ranks, it is their number that was left out.
+        if power == 1 and steps[0][0]["passes"] == size:
+            continue
+        if all(math.isclose(total, size**power, rel_tol=0.02) for total in totals):
+            yield about(
+                steps[0],
+                LOSS,
+                "warning",
+                f"the loss is {how} by the {size} ranks once too often, so the gradient is "
+                f"{size**power:.3g} times that of the mean",
+                "DDP averages the gradients over the ranks itself",
+                causes=("the loss is divided by all ranks' labels, or scaled by the world size",),
+            )
+
+
 def _uneven(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     updates = [update for update in facts(context, "update") if update["optimizers"] == 1]
     steps = [[p for u in own for p in _weighed(u)] for own in grouped(updates, "step").values()]
@@ -169,6 +198,7 @@ def _uneven(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             f"so its gradient is {total(short[0]):.2g} times that of the mean",
             causes=("an epoch's last step is short; divide by its own number of micro-batches",),
         )
+    yield from _off_by_the_ranks(means)
     for power, how in ((1, "is not divided by"), (-1, "is divided twice by")):
 
         def is_off(update: Row, power: int = power) -> bool:

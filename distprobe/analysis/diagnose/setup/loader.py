@@ -11,6 +11,7 @@ from distprobe.analysis.diagnose.setup.facts import (
     lasting,
     model_input,
     needs_setup,
+    passes,
 )
 from distprobe.format.wording import count
 
@@ -149,8 +150,26 @@ def _stale_batch(context: RuleContext, loaders: list[Row]) -> Iterator[tuple[lis
         )
 
 
+def _sorted_by_class(context: RuleContext, loaders: list[Row]) -> Iterator[Finding]:
+    if not loaders or any("Sequential" not in loader["samplers"][-1] for loader in loaders):
+        return
+    batches = [each for update in facts(context, "update") for each in passes(update)]
+    full = [each for each in batches if each.get("counted", 0) >= 8]
+    alike = [each for each in full if each["lowest"] == each["highest"]]
+    if len(alike) >= max(5, 0.75 * len(batches)):
+        yield about(
+            alike,
+            model_input(context, ""),
+            "warning",
+            "each batch holds a single class, and the DataLoader does not shuffle",
+            f"all labels are equal in {len(alike)} of the first {len(batches)} batches",
+            causes=("the data set is sorted by class; pass shuffle=True",),
+        )
+
+
 def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     loaders = [loader for loader in facts(context, "loader") if loader["trained"] >= _STEPS]
+    yield from _sorted_by_class(context, loaders)
     found = []
     for check in (_workers_agree, _restarts, _badly_split):
         if own := [(loader, verdict) for loader in loaders if (verdict := check(loader))]:

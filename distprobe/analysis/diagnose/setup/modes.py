@@ -89,6 +89,18 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             "it trained in eval mode until this step, and its weights still need no gradient",
             causes=("train() after an evaluation reaches every module; freeze the norms again",),
         )
+    updates = [update for update in facts(context, "update") if "random_state" in update]
+    for own in list(grouped(updates, "rank").values())[:1]:
+        # A state that no one has seeded anew stands still too, if that dropout is never called.
+        if len(own) >= 5 and len({u["random_state"] for u in own}) == 1 and own[0]["drew"]:
+            yield about(
+                updates,
+                {"kind": "activation", "name": own[0]["dropout"], "step": own[1]["step"]},
+                "warning",
+                "dropout drops the same units on every step, since the random generator is reset",
+                f"its state is the same after each of the first {len(own)} steps",
+                causes=("manual_seed or set_rng_state is called inside the training loop",),
+            )
     settings = facts(context, "setting")
     for setting, least, most, effect, cause in (
         ("dropout", 0.85, 2, "drops nearly all its input", "p is the share to drop, not to keep"),

@@ -160,6 +160,15 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             )
             return
     yield from _detached(context)
+    batches = [each for update in facts(context, "update") for each in passes(update)]
+    for rows in lasting(batches, lambda p: (p.get("factor") or 0) < 0 and p["is_mean"], 3):
+        yield about(
+            rows,
+            LOSS,
+            "warning",
+            "the cross-entropy enters the loss with a minus sign, so training makes it worse",
+            causes=("cross_entropy and nll_loss are negative log-likelihoods already",),
+        )
 
 
 WRONG_OBJECTIVE = Rule(

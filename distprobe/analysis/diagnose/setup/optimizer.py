@@ -1,4 +1,4 @@
-"""`bad_clipping`, `stepped_twice`, `wrong_decay` and `tiny_updates`: steps of the wrong size."""
+"""Rules about the size of an optimizer's steps: its clipping, groups, state and updates."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Rule, RuleCont
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.diagnose.setup.facts import NOT_LEARNING, about, facts, lasting, needs_setup
 from distprobe.analysis.diagnose.wording import likewise, over_steps, over_tensors
-from distprobe.format.wording import some
+from distprobe.format.wording import numbered, some
 
 _STEPS = 3
 
@@ -31,7 +31,24 @@ def _never_unscaled(context: RuleContext) -> Iterator[Finding]:
         )
 
 
+def _clipped_in_vain(context: RuleContext) -> Iterator[Finding]:
+    updates = [update for update in facts(context, "update") if update["optimizers"] == 1]
+    later = [update for update in updates if update["step"] > updates[0]["step"]]
+    for rows in lasting(later, lambda u: u.get("clipped_early") and not u["clipped"], _STEPS):
+        tensor = {"kind": "grad", "name": rows[0]["name"], "step": updates[0]["step"]}
+        yield about(
+            rows,
+            tensor,
+            "warning",
+            "clip_grad_norm_ has no effect: it is called before backward or after the step",
+            "no call falls between a backward pass and the step that applies it",
+            causes=("clip after backward, and before optimizer.step()",),
+            query=over_steps(tensor, "l2"),
+        )
+
+
 def _clipping(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    yield from _clipped_in_vain(context)
     if not {"grad", "unclipped_grad"} <= context.kinds:
         return
     steps = context.rows("setup/clipping")
@@ -91,6 +108,20 @@ def _twice(context: RuleContext, limits: Limits) -> Iterator[Finding]:
                 f"likewise {some(names[1:])}" if names[1:] else "",
                 query=over_tensors(rows[0] | tensor, "lr, rms"),
             )
+
+
+def _rebuilt(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    # One new optimizer is a new phase of training.
+    for rows in lasting(facts(context, "rebuilt"), bool, 2):
+        tensor = {"kind": "optimizer_state"}
+        yield about(
+            rows,
+            tensor,
+            "warning",
+            f"the {rows[0]['type']} optimizer is built again and again, and loses its moments",
+            f"a new one takes the same parameters at {numbered('step', (r['step'] for r in rows))}",
+            query=over_steps(rows[0] | tensor, "slot, rms"),
+        )
 
 
 def _decay(context: RuleContext, limits: Limits) -> Iterator[Finding]:
@@ -169,4 +200,11 @@ WRONG_DECAY = Rule(
     _decay,
     needs=needs_setup,
     causes=("the groups were built from a wrapper, which hides that method or adds a prefix",),
+)
+OPTIMIZER_REBUILT = Rule(
+    "optimizer_rebuilt",
+    _rebuilt,
+    needs=needs_setup,
+    causes=("the optimizer is made inside the loop over steps or epochs",),
+    explains=SYMPTOMS,
 )

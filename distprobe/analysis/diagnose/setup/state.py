@@ -59,11 +59,20 @@ def _uninitialised(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         )
     starts = [record.first_step for each in context.coverage[:1] for record in each.records]
     weights = context.rows("setup/first_weights", first_step=next(iter(starts), 0))
-    # A few layers may start at zero, as the last of a residual branch does.
-    if weights := [row for row in weights if row["odd"] or row["zero_share"] > 0.75]:
+    emptied = facts(context, "emptied")
+    missing = {name for fact in emptied for name in fact["missing"]}
+
+    def was_forgotten(row: Row) -> bool:
+        """A few layers may start at zero, as an adapter or the last of a residual branch does."""
+        inside = any(row["name"].startswith(fact["part"]) for fact in emptied)
+        never_zero = row["module_type"] in ("LayerNorm", "RMSNorm", "LlamaRMSNorm", "Embedding")
+        adapter = re.search("lora|adapter|zero", row["name"], re.IGNORECASE)
+        return inside and not adapter and (never_zero or row["name"] in missing)
+
+    if weights := [w for w in weights if w["odd"] or w["zero_share"] > 0.75 or was_forgotten(w)]:
         first = weights[0]
         holds = f"abs_max {first['abs_max']:.2g}" if first["odd"] else "only zeros"
-        if first["odd"] or len(weights) > 1:
+        if first["odd"] or len(weights) > 1 or emptied:
             yield finding(
                 first,
                 "error" if first["odd"] else "warning",
