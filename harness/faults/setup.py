@@ -218,6 +218,18 @@ def seeded_on_each_step(bad):
     return fit(model, after=lambda step: torch.manual_seed(1 if bad else 2 + step))
 
 
+@fault("wrong_mode", "a frozen copy of itself")
+def policy_with_dropout(bad):
+    policy = mlp(middle=lambda: nn.Dropout(0.1 * bad))
+    reference = copy.deepcopy(policy).requires_grad_(False).eval()
+
+    def loss(policy):
+        x, _ = points()
+        return (policy(x) - reference(x)).square().mean() - policy(x).mean()
+
+    return fit(policy, loss)
+
+
 @sound
 def frozen_backbone():
     backbone = mlp(8, nn.Dropout).requires_grad_(False).eval()
@@ -350,6 +362,28 @@ def clipped_after_the_step(bad):
         for act in acts[:: -1 if bad else 1]:
             act()
     return model
+
+
+@fault("wrong_decay", "0.weight gets weight decay")
+def exemption_ignored(bad):
+    class Exempting(nn.Sequential):
+        def no_weight_decay(self):
+            return {"0.weight"}
+
+    model = Exempting(*mlp())
+    plain = [p for p in model.parameters() if p.ndim == 1 or (p is model[0].weight and not bad)]
+    decayed = [p for p in model.parameters() if not any(p is other for other in plain)]
+    groups = [{"params": plain, "weight_decay": 0}, {"params": decayed}]
+    return fit(model, classify, torch.optim.AdamW(groups))
+
+
+@fault("uneven_weighting", "some labels weigh 3.0 times")
+def mean_of_means(bad):
+    def loss(model):
+        (classify(model, points(4)) * (0.5 if bad else 0.25)).backward()
+        return classify(model, points(12)) * (0.5 if bad else 0.75)
+
+    return fit(mlp(), loss)
 
 
 def with_rates(model, rates):

@@ -15,7 +15,7 @@ from distprobe.probe.patching import patched_names
 from harness.faults import setup
 
 # The jobs of the other rules need no rows but the inputs.
-NEEDS_ROWS = {"bad_clipping", "tiny_updates", "uninitialised"}
+NEEDS_ROWS = {"bad_clipping", "tiny_updates", "uninitialised", "wrong_mode"}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 

@@ -12,7 +12,7 @@ import pytest
 import distprobe
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.cli import main
-from harness.faults import flow
+from harness.faults import flow, setup
 from harness.faults.scoring import JOBS, capture, misses
 
 # These take long and add little to the others. The script runs them.
@@ -60,6 +60,7 @@ def thinned(source, target, keep):
 def test_every_rule_has_a_planted_fault():
     planted = {job.expected.rule for job in PLANTED.values()}
     planted |= {rule for rule, _ in flow.FAULTS.values()}
+    planted |= {rule for rule, *_ in setup.FAULTS.values()}
     assert planted == {rule.name for rule in RULES} - {"wrong_result"}
 
 

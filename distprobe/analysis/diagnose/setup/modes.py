@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.setup.facts import about, facts, grouped, needs_setup
+from distprobe.analysis.diagnose.setup.facts import about, facts, grouped, needs_setup, passes
 from distprobe.format.wording import count
 
 
@@ -100,6 +100,18 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
                 "dropout drops the same units on every step, since the random generator is reset",
                 f"its state is the same after each of the first {len(own)} steps",
                 causes=("manual_seed or set_rng_state is called inside the training loop",),
+            )
+    # A student that also has a cross-entropy of its own keeps its dropout on purpose.
+    if updates and not any(each.get("is_mean") for each in passes(updates[0])):
+        for row in context.rows("setup/frozen_copy"):
+            yield about(
+                updates,
+                {"kind": "activation", "name": updates[0]["dropout"]},
+                "warning",
+                "dropout is on in a model that trains against a frozen copy of itself, so their "
+                "difference starts as noise",
+                f"{row['copy']} and other frozen weights start out equal to the trained ones",
+                causes=("a policy's dropout must be off for its ratio or KL to the reference",),
             )
     settings = facts(context, "setting")
     for setting, least, most, effect, cause in (

@@ -74,7 +74,7 @@ def _wrong_shape(term: Row, limits: Limits) -> Verdict | None:
         )
     if term.get("classes") == 1 and term["loss"] in ("LogSoftmax", "Softmax"):
         return (
-            "warning",
+            "error" if term["loss"] == "LogSoftmax" else "warning",
             "the loss takes a softmax over a dimension of size 1, which is constant",
             f"its input has the shape {term['shape']}",
             "cross_entropy on a single logit, where binary_cross_entropy_with_logits is meant",
