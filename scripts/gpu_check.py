@@ -37,6 +37,7 @@ TESTS = {
         "a device-side assert, a stuck stream, graph capture, no host sync, the memory budget",
     ),
     "setup": (["tests/gpu/test_setup.py"], "faults in a job's set-up, with no host sync"),
+    "culprits": (["tests/gpu/test_culprits.py"], "preflight, operators and samples keep the bits"),
     "progress": (
         ["tests/gpu/test_timing.py", "tests/gpu/test_stalls.py"],
         "phase times, device memory and stalls",

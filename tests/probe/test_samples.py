@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import distprobe
+from harness.cuda_stand_in import StandIn
 
 SAMPLES = "SELECT * FROM shards WHERE kind = 'sample' ORDER BY step, seq"
 
@@ -102,3 +103,17 @@ def test_the_flight_recorder_keeps_the_labels(tmp_path):
     )
     labels = run.tensor("mse_loss", step=13, kind="labels", call=1)
     assert np.isnan(labels).flatten().tolist() == [False, False, True, False]
+
+
+def test_no_hook_waits_for_a_late_device(tmp_path):
+    with StandIn() as gpu:
+        model, x, y = nn.Linear(3, 4), torch.randn(5, 3), torch.arange(5) % 4
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        with attach(model, optimizer, tmp_path, merge=False):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            gpu.keep_up()
+    assert not gpu.violations, gpu.violations[0]
+    (row,) = distprobe.open_run(tmp_path).sql(SAMPLES).to_pylist()
+    expected = F.cross_entropy(model(x), y, reduction="none").tolist()
+    assert row["sample_losses"] == pytest.approx(expected)

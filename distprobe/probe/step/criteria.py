@@ -61,8 +61,7 @@ def criterion_of(name: str, node: Any) -> Criterion | None:
     if saved is None or saved.get("self") is None or saved.get("target") is None:
         return None
     if "ignore_index" in saved:
-        # It is saved as an unsigned number.
-        saved["ignore_index"] = (saved["ignore_index"] + 2**63) % 2**64 - 2**63
+        saved["ignore_index"] = torch_private.node_setting(node, "ignore_index")
     prediction, target = saved.pop("self"), saved.pop("target")
     if (
         type(prediction) is not Tensor
