@@ -3,6 +3,7 @@
 import gc
 import json
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from distprobe.analysis.diagnose.context import RuleContext
 from distprobe.analysis.diagnose.rules import RULES
 from distprobe.probe.patching import patched_names
 from harness.faults import setup
+from tests.ranks import run_ranks
 
 # The jobs of the other rules need no rows but the inputs.
 NEEDS_ROWS = {"bad_clipping", "tiny_updates", "uninitialised", "wrong_mode"}
@@ -100,13 +102,36 @@ def test_the_counts_of_labels_are_those_of_the_batches(tmp_path):
     assert [fact["0.counted"] for fact in facts(tmp_path, "update")] == counts[:8]
 
 
-def test_without_the_probe_its_patches_go_with_the_first_step(tmp_path):
+def patched_after_a_step(folder):
     seen = []
-    train(
-        lambda: setup.fit(setup.mlp(), after=lambda _: seen.extend(patched_names())),
-        tmp_path,
-        ["grads"],
-    )
-    assert seen
+    job = partial(setup.fit, setup.mlp(), after=lambda _: seen.extend(patched_names()), steps=1)
+    train(job, folder, ["grads"])
+    return seen
+
+
+def test_without_the_probe_its_patches_go_with_the_first_step(tmp_path):
+    # In a process of its own, since they stay once anything has been compiled.
+    (seen,) = run_ranks(patched_after_a_step, 1, tmp_path, process_group=False)
+    assert "torch.autograd.backward" in seen
     assert "DataLoader.__iter__" not in seen
     assert facts(tmp_path, "update") == []
+
+
+@pytest.mark.parametrize("probe", ["setup", "grads"])
+def test_code_that_clips_is_compiled_once(probe, tmp_path):
+    torch.compiler.reset()
+    graphs, model = [], setup.mlp()
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def clip():
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    def job():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            setup.classify(model).backward()
+            clip()
+            optimizer.step()
+
+    train(job, tmp_path, [probe])
+    assert len(graphs) == 1

@@ -199,6 +199,9 @@ class Setup:
             return
         storage = catalog.storage(optimizer)
         plain = isinstance(optimizer, torch.optim.Optimizer) and not storage.trainer_reduces
+        # Master weights and FSDP1 take the gradients away from the parameters as they please.
+        flattened = any(isinstance(weight.fsdp, torch_private.Fsdp1Parameter) for weight in held)
+        plain = plain and bool(held) and not flattened
         about: Fact = {
             "optimizers": len(catalog.active_optimizers()) + self.others_train,
             "plain": plain and not any(model.stage for model in catalog.models.values()),
@@ -231,7 +234,8 @@ class Setup:
             passes.applied(about)
 
     def step_is_over(self) -> None:
-        if not self._on and self.history is not None:
+        # Compiled code guards on the functions that it calls, and would be compiled again.
+        if not self._on and self.history is not None and not torch_private.has_compiled():
             self.history.close()
             self.history = None
         self.step_ended()

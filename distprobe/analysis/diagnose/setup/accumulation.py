@@ -114,7 +114,7 @@ def _lost(context: RuleContext, limits: Limits) -> Iterator[Finding]:
 
 def _weighed(update: Row) -> list[Row]:
     """The passes of a cross-entropy, each with the `weight` of one of its labels."""
-    own = [p for p in passes(update) if p.get("factor") and p["counted"] and p["scale"]]
+    own = [p for p in passes(update) if p.get("factor") and p.get("counted") and p["scale"]]
     shares = [p | {"share": p["factor"] / p["scale"]} for p in own]
     weighed = [p | {"weight": p["share"] / (p["counted"] if p["is_mean"] else 1)} for p in shares]
     return weighed if all(p["weight"] > 0 for p in weighed) else []
