@@ -46,7 +46,7 @@ def test_json_has_exactly_the_documented_keys_and_an_error_exits_1(tmp_path, cap
             **{"kind": "activation", "name": "block", "slot": "", "attempt": 0},
             "message": "first NaN in the output of block on rank 1",
             **{"evidence": list(found.evidence), "causes": list(found.causes)},
-            **{"consequences": [], "query": found.query},
+            **{"consequences": [], "query": found.query, "capture": found.capture},
         }
     ]
     assert {"rule": "replayed_data", "needs": "inputs"} in printed["skipped"]
