@@ -59,6 +59,9 @@ class Events:
         if event:
             self._open_until = number + AFTER
         if not sample.has_rows:
+            # The job's thread made a small array for each tensor, between its own large blocks.
+            # Kept for many steps, those would stop malloc from reusing the blocks.
+            sample.readings = Readings(list(accumulators), OPTIONS)
             self._held.append(sample)
             self._n_held += len(sample)
         while self._held and (
