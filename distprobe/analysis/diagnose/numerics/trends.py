@@ -81,6 +81,7 @@ def _climb(row: Row, limits: Limits) -> Row | None:
         "step": row["steps"][start],
         "attempt": row["attempts"][start],
         "last_step": row["steps"][end],
+        "steps": row["steps"][start : end + 1],
         "levels": levels[start : end + 1].clip(-700, 700),
         "rise": rise,
     }
@@ -96,7 +97,9 @@ def _is_unbounded(climb: Row, limits: Limits) -> bool:
     # One jump is a spike, even if the tensor stays up.
     if len(levels) < _LEAST_POINTS or np.diff(levels).max() >= (levels[-1] - levels[0]) / 2:
         return False
-    ends = np.interp(np.linspace(0, len(levels) - 1, 5), range(len(levels)), levels)
+    # By step, since `monitor` captures at growing intervals, where any steady rise looks steep.
+    steps = climb["steps"]
+    ends = np.interp(np.linspace(steps[0], steps[-1], 5), steps, levels)
     # Each quarter's share of the rise, which is a quarter if it is exponential.
     shares = np.diff(ends) / (levels[-1] - levels[0])
     large = size > limits["size"] ** 2 and shares.min() > 0.02
