@@ -425,6 +425,16 @@ def norm_left_empty(bad):
     return fit(model)
 
 
+@fault("uninitialised", "has counted 1 step but has no moments")
+def state_from_a_dummy_step(bad):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight) if bad else None
+    optimizer.step()
+    return fit(model, classify, optimizer)
+
+
 @fault("not_loaded", "overwritten before training")
 def initialised_again(bad):
     model = mlp()

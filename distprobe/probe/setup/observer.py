@@ -195,6 +195,9 @@ class Setup:
             self._add(
                 "optimizer", optimizers.described(optimizer, held, others, catalog.models.values())
             )
+        if not clock.n_ended and isinstance(optimizer, torch.optim.Optimizer):
+            with quietly():
+                self._add("moments", optimizers.first_state(optimizer, held))
         if passes is None:
             return
         storage = catalog.storage(optimizer)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from distprobe.probe import torch_private
 from distprobe.probe.model.inspection import Model
-from distprobe.probe.model.optimizers import held_by
+from distprobe.probe.model.layouts import local_values
+from distprobe.probe.model.optimizers import held_by, state_of
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.model.wrappers import join_name
 from distprobe.probe.setup.facts import Fact
@@ -52,6 +53,19 @@ def described(
         "shared": [names[key] for key in held if key in taken and key in names][:_SAMPLED],
         "decayed": _decayed_exempt(optimizer, weights, models),
     }
+
+
+def first_state(optimizer: Any, weights: Sequence[Weight]) -> Fact | None:
+    """The step count and second moments with which an optimizer like Adam comes to training."""
+    states = state_of(optimizer)
+    for weight in sampled(weights):
+        state = states.get(weight.held(), {})
+        steps, moments = state.get("step"), state.get("exp_avg_sq")
+        if isinstance(steps, Tensor) and isinstance(moments, Tensor):
+            steps, moments = local_values(steps), local_values(moments)
+            if torch_private.is_plain(moments) and moments.numel() and steps.numel() == 1:
+                return {"name": weight.name, "steps": steps.reshape(()), "highest": moments.max()}
+    return None
 
 
 def sampled(weights: Sequence[Weight]) -> list[Weight]:

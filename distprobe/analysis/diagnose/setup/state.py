@@ -57,6 +57,18 @@ def _uninitialised(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             "" if first["saved"] else "it is not persistent, so no state dict restores it",
             likewise(rows),
         )
+    if rows := [
+        fact for fact in facts(context, "moments") if fact["steps"] and fact["highest"] == 0
+    ]:
+        yield about(
+            rows,
+            {"kind": "optimizer_state"},
+            "warning",
+            f"the optimizer has counted {count(rows[0]['steps'], 'step')} but has no moments, "
+            "so its bias correction makes the first updates the wrong size",
+            f"exp_avg_sq of {rows[0]['name']} holds only zeros before the first update",
+            causes=("a dummy step made its state, or a resume restored only the step count",),
+        )
     starts = [record.first_step for each in context.coverage[:1] for record in each.records]
     weights = context.rows("setup/first_weights", first_step=next(iter(starts), 0))
     emptied = facts(context, "emptied")

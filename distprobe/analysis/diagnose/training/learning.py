@@ -106,7 +106,8 @@ def _not_updated(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         yield finding(
             first,
             "error" if first["seen"] and first["lr"] != 0 else "warning",
-            f"{first['name']} has a gradient but is not updated",
+            f"{first['name']} has a gradient but is not updated"
+            + (", since no optimizer holds it" if first["unheld"] else ""),
             f"{reason}; its gradient reaches {first['abs_max']:.3g}",
             f"this holds in {count(first['n_steps'], 'captured step')}, up to the last",
             likewise(rows),
