@@ -151,6 +151,8 @@ class Follower:
     def look(self, *, last: bool = False) -> Look:
         """The run now. The `last` look holds nothing back, and gives what `diagnose` would."""
         self._seen = self._activity()
+        with suppress(OSError):
+            self.folder.watched.touch()
         run = read_run(self.folder.root, self._scratch)
         coverage, states = run.merged.coverage, defaultdict(list)
         latest = coverage[-1] if coverage else Coverage(0, None, ())

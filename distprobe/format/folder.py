@@ -48,6 +48,11 @@ class RunFolder:
     def tensors(self) -> Path:
         return self.root / "tensors"
 
+    @property
+    def watched(self) -> Path:
+        """`distprobe watch` keeps touching this file, to have the ranks write sooner."""
+        return self.root / ".watched"
+
     def attempt(self, attempt: int) -> Path:
         return self.attempts / f"{attempt:04d}"
 

@@ -81,6 +81,7 @@ class Writer:
         self.checkpoints: set[str] = set()
         self._non_finite: set[tuple[str, str]] = set()
         self._started = self._flushed = time.monotonic()
+        self._watched = 0
         self._alerted = float("-inf")
         self._wake = threading.Event()
         self._flush_wanted = False
@@ -162,6 +163,8 @@ class Writer:
         wanted = wanted or not saved.is_set()
         now = time.monotonic()
         interval = min(max((now - self._started) / 10, FIRST_INTERVAL), LAST_INTERVAL)
+        if FIRST_INTERVAL - _TICK <= now - self._flushed < interval - _TICK and self._is_watched():
+            interval = FIRST_INTERVAL
         due = wanted or now - self._flushed >= interval - _TICK
         if self._collect(seal=due) and now - self._alerted >= interval:
             due, self._alerted = True, now
@@ -173,6 +176,14 @@ class Writer:
             self._flushed = now
             self._attempt("write the rank's record", lambda: _retried(self._write_record))
         saved.set()
+
+    def _is_watched(self) -> bool:
+        """Whether `watch` has looked since this last asked. The pulse writes its events at once."""
+        with suppress(OSError):
+            if "pulse" not in self._record.plan:
+                before, self._watched = self._watched, self._folder.watched.stat().st_mtime_ns
+                return self._watched != before
+        return False
 
     def _attempt(self, doing: str, action: Callable[[], object]) -> bool:
         """Call `action`, and report whatever it raises, since nothing may end this thread."""

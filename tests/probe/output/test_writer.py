@@ -188,3 +188,13 @@ def test_a_job_that_turns_warnings_into_errors_still_sees_ours_and_goes_on(capsy
         warnings.simplefilter("error")
         reported(KeyError("k"))
     assert "rank 3: could not read a tensor" in capsys.readouterr().err
+
+
+def test_an_old_job_writes_sooner_while_it_is_watched(output, monkeypatch):
+    monkeypatch.setattr(writer, "FIRST_INTERVAL", 1.0)
+    monkeypatch.setattr(writer, "LAST_INTERVAL", 1e6)
+    output.writer._started -= 1e7
+    add_step(output, 0)
+    output.folder.watched.touch()
+    until(lambda: output.record.rows_written, "the rows", 30)
+    assert output.close("finished")
