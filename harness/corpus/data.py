@@ -22,7 +22,7 @@ from harness.corpus.samples import BATCH, collate, points, seeded, sentences
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
-@case("pytorch/pytorch/issues/5059", step=range(2))
+@case("pytorch/pytorch/issues/5059", step=range(2), rule="bad_loader", says="workers")
 def worker_seed(faulty):
     """The loader's workers inherit one NumPy generator, so they draw the same random crops."""
 
@@ -63,7 +63,7 @@ def same_augmentation_each_epoch(faulty):
     return fit(mlp(), epochs(DataLoader(Noisy(), BATCH, worker_init_fn=start, **WORKERS), 3))
 
 
-@case("huggingface/accelerate/issues/4199", world_size=2)
+@case("huggingface/accelerate/issues/4199", world_size=2, rule="bad_loader", says="twice")
 def sharded_twice(faulty):
     """A loader that is already split between ranks is split again, so half the data is
     never seen."""

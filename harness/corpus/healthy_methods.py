@@ -74,9 +74,11 @@ def distillation():
 
     def loss(student, batch):
         inputs = batch["input_ids"], batch["attention_mask"]
+        real = batch["attention_mask"].bool()
         with torch.no_grad():
-            taught = F.softmax(teacher(*inputs) / 2, -1)
-        return F.kl_div(F.log_softmax(student(*inputs) / 2, -1), taught, reduction="batchmean")
+            taught = F.softmax(teacher(*inputs)[real] / 2, -1)
+        guess = F.log_softmax(student(*inputs)[real] / 2, -1)
+        return F.kl_div(guess, taught, reduction="batchmean")
 
     fit(Decoder(dropout=0.1), text_batches(20), loss)
 

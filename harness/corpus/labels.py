@@ -8,7 +8,7 @@ from harness.corpus.models import llama
 from harness.corpus.samples import EOS, IGNORE, collate, text_batches
 
 
-@case("huggingface/open-r1/pull/494")
+@case("huggingface/open-r1/pull/494", rule="masked_labels", says="end token")
 def end_token_masked(faulty):
     """The end token is also the padding, and is masked with it, so the model never learns
     to stop."""
@@ -22,7 +22,7 @@ def end_token_masked(faulty):
     return fit(llama(pad_token_id=EOS), text_batches(collate_fn=collator), own_loss)
 
 
-@case("huggingface/trl/pull/1625")
+@case("huggingface/trl/pull/1625", rule="masked_labels", says="padding is not masked")
 def padding_in_loss(faulty):
     """The labels are a copy of the padded inputs, so the model is trained to predict padding."""
 
@@ -33,7 +33,7 @@ def padding_in_loss(faulty):
     return fit(llama(), text_batches(collate_fn=collator), own_loss)
 
 
-@case("huggingface/transformers/issues/27517")
+@case("huggingface/transformers/issues/27517", rule="misaligned_labels", says="not shifted")
 def labels_not_shifted(faulty):
     """The labels are not shifted, so each position is trained to copy its own input."""
 
@@ -47,7 +47,7 @@ def labels_not_shifted(faulty):
     return fit(llama(), text_batches(), loss)
 
 
-@case("huggingface/transformers/pull/37830")
+@case("huggingface/transformers/pull/37830", rule="misaligned_labels", says="twice")
 def labels_shifted_twice(faulty):
     """The labels are shifted before a loss that shifts them again, so it predicts two ahead."""
 
@@ -61,7 +61,7 @@ def labels_shifted_twice(faulty):
     return fit(llama(), text_batches(), loss)
 
 
-@case("QwenLM/Qwen3-ASR/pull/212")
+@case("QwenLM/Qwen3-ASR/pull/212", rule="masked_labels", says="left padding")
 def prompt_mask_with_left_padding(faulty):
     """The prompt is masked by column in a left-padded batch, so shorter rows train on their
     prompt."""
@@ -77,7 +77,7 @@ def prompt_mask_with_left_padding(faulty):
     return fit(llama(), text_batches(collate_fn=collator), own_loss)
 
 
-@case("huggingface/trl/pull/3091")
+@case("huggingface/trl/pull/3091", rule="masked_labels", says="no sample ends")
 def end_token_never_added(faulty):
     """No end token is added to the samples, so the model never learns to stop."""
     return fit(llama(), text_batches(end=() if faulty else (EOS,)), own_loss)

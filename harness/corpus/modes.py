@@ -12,7 +12,7 @@ from harness.corpus.models import Decoder, llama, mlp
 from harness.corpus.samples import point_batches, text_batches
 
 
-@case("Lightning-AI/pytorch-lightning/issues/20105")
+@case("Lightning-AI/pytorch-lightning/issues/20105", rule="wrong_mode", says="eval mode")
 def loaded_in_eval(faulty):
     """A loaded model is in eval mode and nothing calls train(), so it trains without dropout."""
 
@@ -27,7 +27,7 @@ def loaded_in_eval(faulty):
     return fit(Task() if faulty else Task().train(), text_batches(), own_loss)
 
 
-@case("Lightning-AI/pytorch-lightning/issues/20216", step=8)
+@case("Lightning-AI/pytorch-lightning/issues/20216", step=8, rule="wrong_mode", says="eval mode")
 def left_in_eval(faulty):
     """The model stays in eval mode after validation, so dropout and BatchNorm stop training."""
     model, batches = mlp(dropout=0.2, norm=nn.BatchNorm1d), point_batches(8)
@@ -40,7 +40,13 @@ def left_in_eval(faulty):
     return model
 
 
-@case("Lightning-AI/pytorch-lightning/issues/2551", step=8, tensor="norm")
+@case(
+    "Lightning-AI/pytorch-lightning/issues/2551",
+    step=8,
+    tensor="norm",
+    rule="wrong_mode",
+    says="frozen",
+)
 def frozen_batchnorm_thawed(faulty):
     """train() after validation puts a frozen BatchNorm back in training mode, so its
     statistics move."""

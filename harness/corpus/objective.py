@@ -10,7 +10,7 @@ from harness.corpus.models import Decoder, Mixture, balancing_loss, mlp
 from harness.corpus.samples import IGNORE, collate, loader, point_batches, sentences
 
 
-@case("bkitano/llama-from-scratch/issues/5")
+@case("bkitano/llama-from-scratch/issues/5", rule="wrong_objective", says="softmax")
 def softmax_twice(faulty):
     """The model ends in a softmax, and cross_entropy applies another."""
     model = mlp()
@@ -19,7 +19,7 @@ def softmax_twice(faulty):
     return fit(model, point_batches())
 
 
-@case("huggingface/blog/pull/2414")
+@case("huggingface/blog/pull/2414", rule="uneven_weighting", says="its own labels")
 def mean_of_means(faulty):
     """Each micro-batch's loss is a mean over its own tokens, so short ones count for too much."""
     model = Decoder()
@@ -35,7 +35,7 @@ def mean_of_means(faulty):
     return model
 
 
-@case("huggingface/trl/issues/2617")
+@case("huggingface/trl/issues/2617", rule="uneven_weighting", says="not divided")
 def accumulation_not_divided(faulty):
     """The micro-batches' mean losses are summed and not averaged, so gradients are 4 times
     too large."""
@@ -50,7 +50,9 @@ def accumulation_not_divided(faulty):
     return model
 
 
-@case("huggingface/transformers/pull/38872", step=2)
+@case(
+    "huggingface/transformers/pull/38872", step=2, rule="uneven_weighting", says="2 micro-batches"
+)
 def short_last_window(faulty):
     """An epoch's last step has 2 micro-batches but is divided by 4, so its gradient is halved."""
     model, batches = mlp(), point_batches(10)

@@ -14,7 +14,9 @@ def warm_up_and_decay(optimizer, warm_up, total):
     return LambdaLR(optimizer, lambda i: max(0, min(i / warm_up, (total - i) / (total - warm_up))))
 
 
-@case("Lightning-AI/pytorch-lightning/issues/19534", step=range(2))
+@case(
+    "Lightning-AI/pytorch-lightning/issues/19534", step=range(2), rule="bad_schedule", says="seldom"
+)
 def scheduler_per_epoch(faulty):
     """A schedule in steps is stepped once an epoch, so the rate stays at the start of its
     warm-up."""
@@ -28,7 +30,7 @@ def scheduler_per_epoch(faulty):
     return model
 
 
-@case("huggingface/accelerate/issues/1299")
+@case("huggingface/accelerate/issues/1299", rule="lost_gradients", says="the last")
 def zero_grad_each_microbatch(faulty):
     """zero_grad runs just before the last micro-batch, so only that one reaches the update."""
     model = mlp()
@@ -75,7 +77,7 @@ def optimizer_before_wrapping(faulty):
     return torch.cat([p.full_tensor().flatten() for p in model.parameters()])
 
 
-@case("facebookresearch/deit/issues/39", world_size=2, tensor="embed")
+@case("facebookresearch/deit/issues/39", world_size=2, tensor="embed", rule="wrong_decay")
 def decay_on_exempt_weights(faulty):
     """DDP hides the model's no_weight_decay(), so the weights that it exempts are decayed."""
 
@@ -115,7 +117,7 @@ def optimizer_stops(faulty):
     return model
 
 
-@case("deepspeedai/DeepSpeed/pull/7967")
+@case("deepspeedai/DeepSpeed/pull/7967", rule="lost_gradients", says="the first")
 def first_microbatch_only(faulty):
     """Gradients are copied to the offload buffer for the first micro-batch only, so the
     rest are lost."""
@@ -135,7 +137,7 @@ def first_microbatch_only(faulty):
     return model
 
 
-@case("ultralytics/ultralytics/pull/11217", step=2)
+@case("ultralytics/ultralytics/pull/11217", step=2, rule="lost_gradients")
 def leftover_microbatches_dropped(faulty):
     """zero_grad at the start of an epoch throws away the micro-batches left over from the
     last one."""

@@ -17,7 +17,7 @@ def pretrained():
     return fit(Decoder(), text_batches(60, seed=7), next_token).state_dict()
 
 
-@case("pytorch/torchtitan/pull/1371", tensor="inv_freq|rotary")
+@case("pytorch/torchtitan/pull/1371", tensor="inv_freq|rotary", rule="uninitialised")
 def rotary_buffer_empty(faulty):
     """The rotary frequencies are in no checkpoint, and nothing computes them after to_empty."""
     with torch.device("meta"):
@@ -30,7 +30,7 @@ def rotary_buffer_empty(faulty):
     return fit(model, text_batches(), next_token)
 
 
-@case("pytorch/torchtitan/issues/2252", tensor="lm_head|embed_tokens")
+@case("pytorch/torchtitan/issues/2252", tensor="lm_head|embed_tokens", rule="untied")
 def tie_broken(faulty):
     """to_empty gives the tied embedding and head a tensor each, so they train apart."""
     with torch.device("meta"):
@@ -44,7 +44,7 @@ def tie_broken(faulty):
     return fit(model, text_batches(), own_loss)
 
 
-@case("huggingface/transformers/issues/46620")
+@case("huggingface/transformers/issues/46620", rule="not_loaded", says="overwritten")
 def initialised_after_loading(faulty):
     """The initialiser runs after the checkpoint is loaded, so training starts from random
     weights."""
@@ -60,7 +60,7 @@ def initialised_after_loading(faulty):
     return fit(model, text_batches(), next_token)
 
 
-@case("yangyiliu21/ntire2023_ITBdehaze/issues/8")
+@case("yangyiliu21/ntire2023_ITBdehaze/issues/8", rule="not_loaded", says="not loaded")
 def strict_false(faulty):
     """The checkpoint's keys start with `module.`, and strict=False hides that none is loaded."""
     saved = {f"module.{key}": value for key, value in pretrained().items()}

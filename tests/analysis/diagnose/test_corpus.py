@@ -10,7 +10,7 @@ from harness.corpus.case import CASES
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
-SAMPLE = ["same_augmentation_each_epoch", "optimizer_stops", "fully_masked_row"]
+SAMPLE = ["end_token_masked", "left_in_eval", "strict_false", "fully_masked_row"]
 
 
 @pytest.fixture(scope="module")
