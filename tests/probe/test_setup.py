@@ -16,8 +16,15 @@ from distprobe.probe.patching import patched_names
 from harness.faults import setup
 from tests.ranks import run_ranks
 
-# The jobs of the other rules need no rows but the inputs.
-NEEDS_ROWS = {"bad_clipping", "tiny_updates", "uninitialised", "wrong_mode"}
+# The rules read the rows of tensors for these jobs. The others need only the inputs.
+NEEDS_ROWS = {
+    setup.clipped_while_scaled,
+    setup.never_unscaled,
+    setup.rate_mistyped,
+    setup.layerwise_decay,
+    setup.norm_left_empty,
+    setup.policy_with_dropout,
+}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -35,11 +42,18 @@ def train(job, folder, probes=("setup", "inputs")):
         return job()
 
 
+def probes_for(job):
+    rows = ["params", "grads", "unclipped_grads", "updates"] if job in NEEDS_ROWS else ["inputs"]
+    return ["setup", *rows]
+
+
 def found(folder):
     """Only the rules about the set-up, which is far quicker than all of them."""
     rules = [rule for rule in RULES if ".setup." in rule.find.__module__]
     with closing(RuleContext(distprobe.open_run(folder)._reader)) as context:
-        return [(rule.name, each) for rule in rules for each in rule.find(context, rule.limits)]
+        findings = [(rule.name, f) for rule in rules for f in rule.find(context, rule.limits)]
+        assert all(context.run.sql(finding.query).num_columns for _, finding in findings)
+    return findings
 
 
 def facts(folder, kind):
@@ -50,19 +64,18 @@ def facts(folder, kind):
 @pytest.mark.parametrize("job", setup.FAULTS)
 def test_a_fault_is_named_at_its_step_and_its_twin_is_spared(job, tmp_path):
     rule, says, step = setup.FAULTS[job]
-    probes = ["health"] if rule in NEEDS_ROWS else ["setup", "inputs"]
+    probes = probes_for(job)
     train(lambda: job(True), tmp_path / "bad", probes)
     train(lambda: job(False), tmp_path / "good", probes)
     ((name, finding),) = found(tmp_path / "bad")
     assert (name, finding.step, finding.ranks or (0,)) == (rule, step, (0,))
     assert says in finding.message
-    assert distprobe.open_run(tmp_path / "bad").sql(finding.query).num_columns
     assert found(tmp_path / "good") == []
 
 
 @pytest.mark.parametrize("job", setup.SOUND)
 def test_a_method_that_resembles_a_fault_is_left_alone(job, tmp_path):
-    train(job, tmp_path, ["health"])
+    train(job, tmp_path, probes_for(job))
     assert found(tmp_path) == []
 
 
