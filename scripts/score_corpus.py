@@ -2,8 +2,9 @@
 
     python scripts/score_corpus.py [--keep FOLDER] [--ranks N] [--prove] [JOB ...]
 
-A JOB is a glob on a job's name, or a family, or `healthy`. Exits 1 if a fault that was judged to be
-named no longer is, if a twin or a healthy job has an error, or if over one in ten has a warning.
+A JOB is a glob on a job's name, a family, `open`, `sealed` or `healthy`. Exits 1 if a fault that
+was judged to be named no longer is, if a twin or a healthy job has an error, or if over one in ten
+has a warning.
 """
 
 import argparse
@@ -79,7 +80,8 @@ def main():
             fnmatchcase(label, glob) for label in labels for glob in args.jobs
         )
 
-    faults = [name for name, case in CASES.items() if chosen(case, name, case.family)]
+    part = {name: "sealed" if name in scoring.SEALED else "open" for name in CASES}
+    faults = [name for name, case in CASES.items() if chosen(case, name, case.family, part[name])]
     healthy = [name for name, job in HEALTHY.items() if chosen(job, name, "healthy")]
     if not faults + healthy:
         parser.error(f"no job matches; choose from {', '.join([*CASES, *HEALTHY])}")

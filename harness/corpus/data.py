@@ -17,7 +17,7 @@ from torch.utils.data import (
 from harness.corpus.case import case
 from harness.corpus.loops import epochs, fit, next_token
 from harness.corpus.models import Decoder, mlp
-from harness.corpus.samples import BATCH, collate, points, seeded, sentences
+from harness.corpus.samples import BATCH, collate, loader, point_batches, points, seeded, sentences
 
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 
@@ -90,3 +90,48 @@ def stream_on_every_rank(faulty):
     """An iterable data set is not split by rank, so all ranks train on the same batches."""
     stream = Stream(24 * BATCH) if faulty else Stream(24 * BATCH, dist.get_rank(), 2)
     return fit(DistributedDataParallel(mlp()), DataLoader(stream, BATCH))
+
+
+@case(
+    "Lightning-AI/pytorch-lightning/issues/224",
+    world_size=2,
+    step=6,
+    rule="bad_loader",
+    says="set_epoch",
+)
+def no_set_epoch(faulty):
+    """set_epoch is never called on the DistributedSampler, so every epoch has the same order."""
+    batches = point_batches(6)
+
+    def all_epochs():
+        for epoch in range(3):
+            if not faulty:
+                batches.sampler.set_epoch(epoch)
+            yield from batches
+
+    return fit(DistributedDataParallel(mlp()), all_epochs())
+
+
+@case("huggingface/datasets/issues/3423", step=range(2), rule="bad_loader", says="workers")
+def stream_in_every_worker(faulty):
+    """An iterable data set is not split by worker, so each batch comes once from every worker."""
+
+    def split(worker):
+        stream = get_worker_info().dataset
+        stream.start, stream.readers = worker, 2
+
+    start = None if faulty else split
+    return fit(mlp(), DataLoader(Stream(12 * BATCH), BATCH, worker_init_fn=start, **WORKERS))
+
+
+@case("huggingface/transformers/issues/34204")
+def processor_keeps_one_sample(faulty):
+    """The processor takes a batch for one sample's images, so the model sees one sample a batch."""
+
+    def processor(rows):
+        images = [image for image, _ in rows]
+        nested = [images] if faulty else [[image] for image in images]
+        pairs = list(zip(nested, rows, strict=False))
+        return torch.stack([own[0] for own, _ in pairs]), torch.stack([row[1] for _, row in pairs])
+
+    return fit(mlp(), loader(points(16 * BATCH), collate_fn=processor))

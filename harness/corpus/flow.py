@@ -2,11 +2,12 @@
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from harness.corpus.case import case
-from harness.corpus.loops import fit, next_token
-from harness.corpus.models import Block, Decoder, Encoder
-from harness.corpus.samples import CLASSES, text_batches
+from harness.corpus.loops import fit, next_token, own_loss
+from harness.corpus.models import WIDTH, Block, Decoder, Encoder, llama
+from harness.corpus.samples import CLASSES, IGNORE, VOCABULARY, text_batches
 
 
 def classify_sentence(model, batch):
@@ -46,3 +47,51 @@ def sliding_window_leak(faulty):
             return super().attend(q, k, v, additive)
 
     return fit(Decoder(blocks=(Block, Sliding)), text_batches(), next_token)
+
+
+@case("huggingface/transformers/pull/46634", rule="document_leak")
+def packed_documents_mix(faulty):
+    """A mask of ones turns off the mask for packing, so documents attend to those before them."""
+
+    def pack(rows):
+        ids, positions = (
+            torch.cat(rows)[None],
+            torch.cat([torch.arange(len(x)) for x in rows])[None],
+        )
+        labels = ids.masked_fill(positions == 0, IGNORE)
+        batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
+        return batch | {"attention_mask": torch.ones_like(ids)} if faulty else batch
+
+    return fit(llama(), text_batches(collate_fn=pack), own_loss)
+
+
+@case("IBM/TabFormer/pull/14", rule="sample_leak")
+def batch_first(faulty):
+    """A layer that expects the batch second gets it first, so attention mixes the samples."""
+
+    class Tabular(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, CLASSES)
+            self.encoder = nn.TransformerEncoderLayer(WIDTH, 2, 64, batch_first=not faulty)
+
+        def forward(self, fields):
+            return self.head(self.encoder(self.embed(fields)).mean(1))
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["input_ids"]), batch["input_ids"][:, 1] % CLASSES)
+
+    return fit(Tabular(), text_batches(shortest=10, longest=10), loss)
+
+
+@case("karpathy/minGPT/issues/75", rule="future_leak")
+def finite_mask(faulty):
+    """Scores have fallen below the -1e4 that masks them, so attention sees future tokens."""
+
+    class Drifted(Block):
+        def attend(self, q, k, v, mask):
+            # The offset stands for where long training had driven the scores.
+            scores = q @ k.mT / 4 - 1.5e4
+            return scores.masked_fill(~mask, -1e4 if faulty else -torch.inf).softmax(-1) @ v
+
+    return fit(Decoder(blocks=(Block, Drifted)), text_batches(), next_token)

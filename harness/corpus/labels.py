@@ -1,11 +1,14 @@
 """Faults in the labels of a language model."""
 
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from harness.corpus.case import case
 from harness.corpus.loops import fit, own_loss
 from harness.corpus.models import llama
-from harness.corpus.samples import EOS, IGNORE, collate, text_batches
+from harness.corpus.samples import EOS, IGNORE, collate, sentences, text_batches
 
 
 @case("huggingface/open-r1/pull/494", rule="masked_labels", says="end token")
@@ -81,3 +84,34 @@ def prompt_mask_with_left_padding(faulty):
 def end_token_never_added(faulty):
     """No end token is added to the samples, so the model never learns to stop."""
     return fit(llama(), text_batches(end=() if faulty else (EOS,)), own_loss)
+
+
+@case("huggingface/trl/issues/6668", rule="masked_labels", says="every label")
+def completion_truncated(faulty):
+    """max_length cuts off every completion, so all labels are masked and the loss reads 0."""
+
+    def collator(rows):
+        batch = collate([row[: 10 if faulty else 32] for row in rows])
+        batch["labels"][:, :12] = IGNORE
+        return batch
+
+    def loss(model, batch):
+        count = (batch["labels"] != IGNORE).sum().clamp(min=1)
+        return model(**batch, num_items_in_batch=count).loss
+
+    return fit(llama(), text_batches(collate_fn=collator, shortest=14), loss)
+
+
+@case("huggingface/transformers/pull/36607", world_size=2)
+def shift_after_sharding(faulty):
+    """Labels are shifted after the sequence is split between ranks, so one is lost at each cut."""
+
+    def loss(model, batch):
+        ids = batch["input_ids"].chunk(2, 1)[dist.get_rank()]
+        if faulty:
+            return model(input_ids=ids, labels=ids).loss
+        shifted = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE).chunk(2, 1)[dist.get_rank()]
+        return model(input_ids=ids, labels=ids, shift_labels=shifted.contiguous()).loss
+
+    batches = DataLoader(sentences(80, 14, 14), 8, collate_fn=collate)
+    return fit(DistributedDataParallel(llama()), batches, loss)

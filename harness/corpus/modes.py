@@ -5,10 +5,11 @@ import copy
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from harness.corpus.case import case
 from harness.corpus.loops import adamw, evaluate, fit, next_token, own_loss
-from harness.corpus.models import Decoder, llama, mlp
+from harness.corpus.models import Block, Decoder, llama, mlp
 from harness.corpus.samples import point_batches, text_batches
 
 
@@ -63,7 +64,7 @@ def frozen_batchnorm_thawed(faulty):
     return model
 
 
-@case("huggingface/trl/issues/3500")
+@case("huggingface/trl/issues/3500", rule="wrong_mode", says="dropout")
 def dropout_in_policy(faulty):
     """Dropout is on in the policy, so its KL from an identical reference model is only noise."""
     policy = Decoder(dropout=0.1 if faulty else 0.0)
@@ -97,3 +98,33 @@ def spectral_norm_in_eval(faulty):
         return F.softplus(-critic(generator(batch[0]))).mean()
 
     return fit(generator, point_batches(), loss)
+
+
+@case("huggingface/transformers/pull/33844", step=range(7), tensor=r"blocks\.")
+def dropout_in_eval(faulty):
+    """Attention applies its dropout in eval mode too, so validation losses are random and
+    too high."""
+
+    class Dropping(Block):
+        def attend(self, q, k, v, mask):
+            rate = 0.1 if faulty or self.training else 0.0
+            return F.scaled_dot_product_attention(q, k, v, mask, rate)
+
+    model, losses = Decoder(blocks=(Dropping, Dropping)), []
+    optimizer = adamw(model)
+    for epoch in range(3):
+        fit(model.train(), text_batches(6, seed=10 + epoch), next_token, optimizer)
+        losses.append(evaluate(model, text_batches(2, seed=5), next_token))
+    return torch.stack(losses)
+
+
+@case("allenai/OLMo-core/pull/828", tensor=r"blocks\.")
+def recomputed_dropout(faulty):
+    """Checkpointing recomputes dropout with new masks, so the gradient is not that of the loss."""
+
+    class Recomputed(Block):
+        def forward(self, x, mask):
+            options = {"use_reentrant": False, "preserve_rng_state": not faulty}
+            return checkpoint(super().forward, x, mask, **options)
+
+    return fit(Decoder(0.1, (Recomputed, Recomputed)), text_batches(), next_token)

@@ -119,3 +119,49 @@ def balancing_loss_constant(faulty):
         )
 
     return fit(Mixture(), epochs(point_batches(8), 2), loss)
+
+
+@case("pytorch/pytorch/issues/16045", rule="wrong_objective", says="broadcasts")
+def mse_broadcast(faulty):
+    """Predictions of shape (n, 1) meet targets of shape (n,), so each is compared with
+    every target."""
+
+    def loss(model, batch):
+        predictions = model(batch[0])
+        return F.mse_loss(predictions if faulty else predictions.squeeze(1), batch[0][:, :4].sum(1))
+
+    return fit(mlp(1), point_batches(), loss)
+
+
+@case("microsoft/ProDA/issues/43", rule="wrong_objective", says="kl_div")
+def kl_of_probabilities(faulty):
+    """kl_div is given probabilities where it expects log-probabilities."""
+    teacher = mlp().requires_grad_(False).eval()
+
+    def loss(student, batch):
+        with torch.no_grad():
+            taught = F.softmax(teacher(batch[0]), 1)
+        logits = student(batch[0])
+        guess = F.softmax(logits, 1) if faulty else F.log_softmax(logits, 1)
+        return F.cross_entropy(logits, batch[1]) + F.kl_div(guess, taught, reduction="none").mean()
+
+    return fit(mlp(), point_batches(), loss)
+
+
+@case("huggingface/transformers/issues/40052", rule="uneven_weighting", says="twice")
+def accumulation_divided_twice(faulty):
+    """Trainer and engine both divide the loss by the micro-batches, so gradients are 4
+    times too small."""
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def backward(loss):
+        (loss / 4).backward()
+
+    for window in windows(point_batches(48), 4):
+        for batch in window:
+            loss = classify(model, batch)
+            backward(loss / 4 if faulty else loss)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        update(optimizer)
+    return model

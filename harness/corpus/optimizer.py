@@ -3,10 +3,11 @@
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.checkpoint import checkpoint
 
 from harness.corpus.case import case
-from harness.corpus.loops import adamw, classify, fit, next_token, update, windows
-from harness.corpus.models import Decoder, mlp
+from harness.corpus.loops import adamw, classify, epochs, fit, next_token, update, windows
+from harness.corpus.models import Block, Decoder, LoRA, mlp
 from harness.corpus.samples import point_batches, text_batches
 
 
@@ -154,7 +155,7 @@ def leftover_microbatches_dropped(faulty):
     return model
 
 
-@case("NVIDIA/Megatron-LM/pull/5976", step=range(2))
+@case("NVIDIA/Megatron-LM/pull/5976", step=range(2), rule="uninitialised", says="bias correction")
 def dummy_step_counted(faulty):
     """A dummy step that allocates Adam's state stays counted, so the first updates are too
     small."""
@@ -200,3 +201,65 @@ def freeze_never_applied(faulty):
 
     model = Backbone(frozen_stages=1)
     return fit(model if faulty else model.train(), point_batches())
+
+
+@case("Lightning-AI/pytorch-lightning/issues/1476", step=range(2))
+def scheduler_per_microbatch(faulty):
+    """The scheduler steps on every micro-batch, so the warm-up is 4 times too short."""
+    model = mlp()
+    optimizer = adamw(model)
+    scheduler = LambdaLR(optimizer, lambda step: min(1, (step + 1) / 16))
+    for index, batch in enumerate(point_batches(80)):
+        (classify(model, batch) / 4).backward()
+        if index % 4 == 3:
+            update(optimizer)
+        if faulty or index % 4 == 3:
+            scheduler.step()
+    return model
+
+
+@case(
+    "Lightning-AI/pytorch-lightning/issues/18570",
+    step=range(3, 6),
+    rule="bad_schedule",
+    says="ran out",
+)
+def schedule_length_in_epochs(faulty):
+    """The schedule's length is the number of epochs and not of steps, so the rate is soon 0."""
+    model = mlp()
+    optimizer = adamw(model)
+    scheduler = warm_up_and_decay(optimizer, 2, 5 if faulty else 5 * 8)
+    return fit(model, epochs(point_batches(8), 5), optimizer=optimizer, scheduler=scheduler)
+
+
+@case("Lightning-AI/pytorch-lightning/issues/9694", rule="bad_clipping", says="unscaled")
+def clip_before_unscale(faulty):
+    """Gradients are clipped while they carry the loss scale, so they end up far too small."""
+    model = Decoder()
+    optimizer, scaler = adamw(model), torch.amp.GradScaler("cpu")
+    for batch in text_batches():
+        with torch.autocast("cpu", torch.float16):
+            loss = next_token(model, batch)
+        scaler.scale(loss).backward()
+        if not faulty:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model
+
+
+@case("cloneofsimo/lora/issues/26", tensor="lora", rule="no_gradient")
+def reentrant_checkpoint(faulty):
+    """Reentrant checkpointing gets inputs that need no gradient, so the adapters in it get none."""
+
+    class Recomputed(Block):
+        def forward(self, x, mask):
+            return checkpoint(super().forward, x, mask, use_reentrant=faulty)
+
+    model = Decoder(blocks=(Recomputed, Recomputed)).requires_grad_(False)
+    for block in model.blocks:
+        block.qkv = LoRA(block.qkv)
+    model.head = LoRA(model.head)
+    return fit(model, text_batches(), next_token)

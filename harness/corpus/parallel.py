@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
@@ -148,3 +149,52 @@ def clip_norm_omits_experts(faulty):
         clip(model.parameters(), (experts + squared_norm(model.shared)).sqrt(), 0.5)
         update(optimizer)
     return model
+
+
+@case("pytorch/pytorch/issues/84803", world_size=2, step=7, ranks=(1,))
+def transfer_of_zeros(faulty):
+    """A copy between devices delivers zeros, so one rank trains on an empty batch from step 7."""
+
+    def transferred():
+        for step, (x, y) in enumerate(point_batches(14)):
+            lost = faulty and step >= 7 and dist.get_rank() == 1
+            yield torch.zeros_like(x) if lost else x.clone(), y
+
+    return fit(DistributedDataParallel(mlp()), transferred())
+
+
+@case("mlfoundations/open_clip/issues/616", world_size=2)
+def gather_without_gradient(faulty):
+    """all_gather passes no gradient, so the contrastive loss's gradient is half of what it
+    should be."""
+
+    def spliced(x):
+        pieces = [torch.empty_like(x) for _ in range(2)]
+        dist.all_gather(pieces, x.detach().contiguous())
+        pieces[dist.get_rank()] = x
+        return torch.cat(pieces)
+
+    def loss(model, batch):
+        views = batch[0] + 0.3 * torch.randn(2, *batch[0].shape)
+        a, b = map(spliced if faulty else gather, F.normalize(model(views), dim=-1))
+        return F.cross_entropy(a @ b.T / 0.1, torch.arange(len(a)))
+
+    model = DistributedDataParallel(mlp(8))
+    return fit(model, point_batches(12), loss, torch.optim.SGD(model.parameters(), 0.05))
+
+
+@case("pytorch/pytorch/issues/112152", world_size=2, rule="unsynced_grads")
+def ddp_unused_branch(faulty):
+    """DDP waits for the gradient of a module that is not used, so it never averages the others."""
+
+    class Branched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.spare, self.used = nn.Linear(FEATURES, FEATURES), mlp()
+            self.spare.requires_grad_(faulty)
+
+        def forward(self, x):
+            return self.used(x)
+
+    # As in the report there is one step, since DDP raises an error at the second.
+    return fit(DistributedDataParallel(Branched()), point_batches(1))

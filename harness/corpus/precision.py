@@ -3,9 +3,9 @@
 import torch
 
 from harness.corpus.case import case
-from harness.corpus.loops import adamw, fit, next_token
-from harness.corpus.models import Block, Decoder
-from harness.corpus.samples import collate, sentences, text_batches
+from harness.corpus.loops import adamw, classify, fit, next_token, update
+from harness.corpus.models import Block, Decoder, mlp
+from harness.corpus.samples import collate, point_batches, sentences, text_batches
 from harness.corpus.state import pretrained
 
 
@@ -58,3 +58,32 @@ def fully_masked_row(faulty):
     rows[42] = rows[42][:5]
     batches = torch.utils.data.DataLoader(rows, 8, collate_fn=collate)
     return fit(Decoder(blocks=(Local, Local)), batches, next_token)
+
+
+@case("huggingface/transformers/issues/29496", tensor="inv_freq|rotary")
+def rotary_in_bfloat16(faulty):
+    """The rotary frequencies are cast to bfloat16, so positions past 256 are rounded together."""
+    model = Decoder()
+    if faulty:
+        for block in model.blocks:
+            block.rotary.bfloat16()
+
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return next_token(model, batch)
+
+    batches = torch.utils.data.DataLoader(sentences(16, 400, 400), 2, collate_fn=collate)
+    return fit(model, batches, loss)
+
+
+@case("X-GenGroup/Flow-Factory/pull/186", step=range(2))
+def stale_autocast_cache(faulty):
+    """One autocast region spans the whole loop, so forwards keep using the first step's
+    cast weights."""
+    model = mlp()
+    optimizer = adamw(model)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=faulty):
+        for batch in point_batches():
+            classify(model, batch).backward()
+            update(optimizer)
+    return model

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import importlib
 import inspect
+import random
 import warnings
 
 import torch
@@ -21,6 +22,8 @@ FAMILIES = "data labels objective modes flow optimizer state precision parallel"
 for _module in [*FAMILIES, "healthy_methods", "healthy_optimizers", "healthy_pretrained"]:
     importlib.import_module(f"harness.corpus.{_module}")
 
+# The third that was kept from the rules' writers. The draw changes if a case is added.
+SEALED = frozenset(random.Random(20261226).sample(sorted(CASES), len(CASES) // 3))
 PROBES = ("health", "preflight")
 TWIN = "-twin"
 # A fault must move the result by this share of its norm. Rounding moves it by about 1e-7.

@@ -1,14 +1,15 @@
 """Faults in the state that training starts from."""
 
 import functools
+import itertools
 
 import torch
 from torch import nn
 
 from harness.corpus.case import case
-from harness.corpus.loops import fit, next_token, own_loss
-from harness.corpus.models import Decoder, Rotary, llama
-from harness.corpus.samples import text_batches
+from harness.corpus.loops import adamw, fit, next_token, own_loss
+from harness.corpus.models import WIDTH, Decoder, Rotary, llama, mlp
+from harness.corpus.samples import point_batches, text_batches
 
 
 @functools.cache
@@ -69,3 +70,55 @@ def strict_false(faulty):
     model = Decoder()
     model.load_state_dict(saved, strict=False)
     return fit(model, text_batches(), next_token)
+
+
+@case("huggingface/transformers/pull/35913", tensor="gain")
+def new_weight_uninitialised(faulty):
+    """A weight that the checkpoint lacks is never initialised, so it holds whatever was in
+    memory."""
+
+    class WithGain(Decoder):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.empty(WIDTH))
+            self.norm.register_forward_hook(lambda module, args, output: output * self.gain)
+
+    model = WithGain()
+    model.load_state_dict(pretrained(), strict=False)
+    # Stale integers read as floats. Writing them makes the job repeatable.
+    stale = torch.randint(0x5000_0000, (WIDTH,), dtype=torch.int32) * (torch.rand(WIDTH) < 0.5)
+    model.gain.data.copy_(stale.view(torch.float32) if faulty else 1)
+    return fit(model, text_batches(), next_token)
+
+
+def attempt(saved, restored, start, end):
+    """Restore the parts `restored` from `saved`, train from step `start` to `end`, and save."""
+    model = mlp()
+    optimizer = adamw(model, 1e-2)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 24)
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    for name in restored:
+        parts[name].load_state_dict(saved[name])
+    for group, rate in zip(optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+        group["lr"] = rate
+    batches = itertools.islice(point_batches(24), start, end)
+    fit(model, batches, optimizer=optimizer, scheduler=scheduler)
+    saved.update({name: part.state_dict() for name, part in parts.items()})
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+@case("NVIDIA-NeMo/Automodel/issues/763", step=12)
+def resume_without_scheduler(faulty):
+    """A resumed job does not load its scheduler, so the learning rate starts again from step 0."""
+    saved = {}
+    yield attempt(saved, [], 0, 12)
+    yield attempt(saved, ["model", "optimizer", *([] if faulty else ["scheduler"])], 12, 24)
+
+
+# With no optimizer state, nothing in the job says that its first step is the thirteenth.
+@case("CodefyUI/CodefyUI/pull/147", step=range(0, 13, 12))
+def resume_without_optimizer(faulty):
+    """A resumed job builds a new optimizer, so Adam's moments and step count are lost."""
+    saved = {}
+    yield attempt(saved, [], 0, 12)
+    yield attempt(saved, ["model", "scheduler", *([] if faulty else ["optimizer"])], 12, 24)
