@@ -35,7 +35,7 @@ class Setup:
 
     def __init__(self, output: RankOutput, catalog: Catalog, clock: Clock) -> None:
         self._recorder, self._catalog, self._clock = output.recorder, catalog, clock
-        self._errors = output.errors
+        self._errors, self._record = output.errors, output.record
         self.history: History | None = None
         self._facts, self._rates = Facts(output.record), optimizers.Rates()
         self._hooks = HookSet()
@@ -72,7 +72,11 @@ class Setup:
 
     @property
     def _early(self) -> bool:
-        return self._clock.n_ended < FIRST_STEPS
+        """Whether this step is described: one of the first, that the probe's `steps` selects."""
+        step, selection = self._clock.known_step, self._catalog.planned.get(KIND)
+        if self._clock.n_ended >= FIRST_STEPS or step is None or selection is None:
+            return False
+        return selection.takes_step(step.number, self._record.first_step)
 
     def _add(self, kind: str, fact: Fact | None) -> None:
         if fact is not None and self._n_facts[kind] < _MOST_OF_A_KIND:
@@ -188,6 +192,8 @@ class Setup:
             self._add("rebuilt", self._rebuilds.replaces(optimizer, held))
         self._rates.stepped(optimizer, clock.step.number, held[-1].name if held else None)
         if not self._early:
+            self._rows_given = sum(loader.rows for loader in self._loaders)
+            self._clips = self.history.clips if self.history else 0
             return
         passes, self._passes = self._passes, None
         if clock.n_ended < DETAILED_STEPS:
@@ -250,7 +256,8 @@ class Setup:
         self._passes, self._inputs = None, []
         if self.history is not None:
             self._rates.step_ended(self.history.schedulers, self._clock.step.number)
-        if self._early or self._facts.waiting or self._clock.n_ended % _PUBLISH_EVERY == 0:
+        n_ended = self._clock.n_ended
+        if n_ended < FIRST_STEPS or self._facts.waiting or n_ended % _PUBLISH_EVERY == 0:
             self._publish()
 
     def _publish(self) -> None:
