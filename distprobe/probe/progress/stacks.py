@@ -4,6 +4,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Mapping
+from itertools import chain, starmap, takewhile
+from operator import attrgetter, methodcaller
 from types import FrameType
 
 from distprobe.format.stalls.frames import frame_text, without_ours
@@ -16,24 +18,27 @@ MAX_THREADS = 16
 Frames = list[tuple[FrameType, int]]
 
 
-def _current() -> dict[int, FrameType]:
-    # Python 3.11 can deadlock if the collector runs inside this call.
+def _outwards(innermost: Iterable[FrameType | None]) -> Frames:
+    """The stack of the one frame that `innermost` yields.
+
+    If its thread ran on during the walk, Python 3.11 could read frames that have been freed. So the
+    walk is one call into C, which keeps the GIL as long as the collector runs no finalizer.
+    """
+    frames: list[FrameType] = []
+    callers = map(attrgetter("f_back"), frames)
     with without_collection():
-        return sys._current_frames()
-
-
-def _outwards(frame: FrameType | None) -> Frames:
-    return list(traceback.walk_stack(frame))[::-1] if frame is not None else []
+        frames.extend(takewhile(bool, chain(innermost, callers)))  # type: ignore[arg-type]
+    return [(frame, frame.f_lineno) for frame in reversed(frames)]
 
 
 def frames_of_thread(thread: int) -> Frames:
-    return _outwards(_current().get(thread))
+    return _outwards(map(methodcaller("get", thread), starmap(sys._current_frames, [()])))
 
 
 def frames_of_error(error: BaseException) -> Frames:
     frames = list(traceback.walk_tb(error.__traceback__))
     # A traceback begins at the frame that caught the error.
-    return _outwards(frames[0][0].f_back) + frames if frames else []
+    return _outwards([frames[0][0].f_back]) + frames if frames else []
 
 
 def texts(frames: Frames) -> list[str]:
@@ -51,9 +56,12 @@ def innermost_module(frames: Frames, names: Mapping[int, str]) -> str:
 def other_threads(but: int) -> dict[str, list[str]]:
     """The stacks of the job's threads, autograd's included."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
+    # Python 3.11 can deadlock if the collector runs inside this call.
+    with without_collection():
+        running = list(sys._current_frames())
     found = [
-        (names.get(ident, f"thread {ident}"), frame)
-        for ident, frame in _current().items()
+        (names.get(ident, f"thread {ident}"), ident)
+        for ident in running
         if ident != but and not names.get(ident, "").startswith("distprobe-")
     ]
-    return {name: texts(_outwards(frame)) for name, frame in found[:MAX_THREADS]}
+    return {name: texts(frames_of_thread(ident)) for name, ident in found[:MAX_THREADS]}
