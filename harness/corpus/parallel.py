@@ -72,7 +72,7 @@ def ddp_hooks_lost(faulty):
     return fit(model, point_batches(8, seed=3), optimizer=optimizer)
 
 
-@case("NVIDIA/Megatron-LM/issues/1446", world_size=2, tensor="norm")
+@case("NVIDIA/Megatron-LM/issues/1446", world_size=2, tensor="norm", rule="replica_drift")
 def norm_not_summed(faulty):
     """The norm is left out of the gradient sum, so each rank updates it from its own tokens
     only."""
@@ -87,7 +87,7 @@ def norm_not_summed(faulty):
     return model
 
 
-@case("microsoft/DeepSpeed/pull/1801", world_size=2, tensor="norm")
+@case("microsoft/DeepSpeed/pull/1801", world_size=2, tensor="norm", rule="replica_drift")
 def clipped_on_one_rank(faulty):
     """The replicated norm's gradient is clipped on the first rank only, so its replicas drift."""
     model = Split()

@@ -2,6 +2,7 @@
 
 import datetime
 import time
+from dataclasses import replace
 
 from distprobe.format.stalls.dumps import Collective, Dump, dumps_path, write_dumps
 from tests.analysis.runs import row, write_run
@@ -40,7 +41,7 @@ def nccl(number, operation="all_reduce", size=8, finished=False, line=30, **more
 
 def dump(*frames, line=40, **fields):
     """A stall at step 2, in `loss.item()` unless there are further frames."""
-    known = {"reason": "stall", "time": time.time(), "idle_seconds": 30.0, "step_seconds": 1.0}
+    known = {"reason": "stall", "time": 0.0, "idle_seconds": 30.0, "step_seconds": 1.0}
     known |= {"step": 2, "phase": "data", "stack": [f"/job/train.py:{line} in main", *frames]}
     return Dump(**known | fields)
 
@@ -53,5 +54,5 @@ def write_stalled(path, dumps, status="running", records=None):
     folder = write_run(path, timed_rows(len(dumps), 2), records=records)
     for rank, own in enumerate(dumps):
         if own is not None:
-            write_dumps(dumps_path(folder, 0, rank), [own])
+            write_dumps(dumps_path(folder, 0, rank), [replace(own, time=time.time())])
     return folder

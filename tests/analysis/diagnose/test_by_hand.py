@@ -98,6 +98,7 @@ JOBS = {
     "local_sgd_by_hand": (averaged, False),
     "gathered": (gathered, False),
     "norm_left_out": (summed_by_hand, ("layers.1.norm",)),
+    "norms_left_out": (summed_by_hand, ("layers.0.norm", "layers.1.norm")),
     "never_summed": (summed_by_hand, ("",)),
     "gathered_late": (gathered, True),
     "zeros_arrive": (hooked, False),
@@ -127,10 +128,19 @@ def test_a_healthy_job_is_not_accused(jobs, name):
     [
         (
             "norm_left_out",
-            ("error", "replica_drift", 1, (0, 1), "layers.1.norm.weight"),
-            "not summed",
+            ("error", "replica_drift", 0, (0, 1), "layers.1.norm.weight"),
+            "not the same on all",
         ),
-        ("never_summed", ("warning", "replica_drift", 1, (0, 1), "stem.weight"), "not summed"),
+        (
+            "norms_left_out",
+            ("warning", "replica_drift", 0, (0, 1), "layers.0.norm.weight"),
+            "not the same on all",
+        ),
+        (
+            "never_summed",
+            ("warning", "replica_drift", 0, (0, 1), "stem.weight"),
+            "not the same on all",
+        ),
         ("zeros_arrive", ("error", "unsynced_grads", 4, (1,), "head.bias"), "all zeros on rank 1"),
         ("rank_dropped", ("error", "bad_reduction", 4, (1,), "head.bias"), "leaves out rank 1"),
     ],

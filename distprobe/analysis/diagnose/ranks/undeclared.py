@@ -12,9 +12,12 @@ from distprobe.format.wording import count, numbered
 _EXPERT = re.compile(r"expert|(^|[._])moe($|[._])", re.IGNORECASE)
 _GRADIENTS_DIFFER = (
     "SELECT step FROM shards WHERE kind = 'grad' AND name = $name AND attempt = $attempt "
-    "AND step <= $step GROUP BY step HAVING count(DISTINCT fingerprint) > 1"
+    "AND step <= $step GROUP BY step HAVING count(DISTINCT fingerprint) > 1 ORDER BY step"
 )
-_LEFT_OUT = ("the all-reduce of gradients leaves it out, as often under sequence parallelism",)
+_LEFT_OUT = (
+    "the all-reduce of gradients leaves it out, as often under sequence parallelism",
+    "only some ranks clip or scale it",
+)
 _NEVER_REDUCED = (
     "the model is not wrapped in DDP, and its gradients are never all-reduced",
     "each rank trains a model of its own on purpose",
@@ -37,10 +40,11 @@ def drift(context: RuleContext) -> Iterator[Finding]:
     kept = [row for row in replicas if row["step"] is None and row["trained"]]
     # Weights that become equal again are being averaged, as in local SGD.
     parted = [row for row in replicas if row["step"] is not None and not row["rejoins"]]
-    if kept:
-        # Pieces that start as one constant look like replicas, unless their like are kept equal.
-        roles = {_role(row) for row in kept}
-        parted = [row for row in parted if not row["constant"] or _role(row) in roles]
+    # Pieces that start as one constant look like replicas, unless their like are kept equal.
+    roles = {_role(row) for row in kept}
+    certain = [row for row in parted if kept and (not row["constant"] or _role(row) in roles)]
+    # A normalisation layer is seldom split, so that is worth a warning.
+    parted = certain or [row for row in parted if not kept or "Norm" in (row["module_type"] or "")]
     if not parted:
         return
     first: Row = {**parted[0], "kind": "param"}
@@ -49,10 +53,10 @@ def drift(context: RuleContext) -> Iterator[Finding]:
     )
     others = f"{count(len(kept), 'other trained parameter')} stayed equal"
     yield finding(
-        first,
-        "error" if kept else "warning",
+        first | {"step": unsummed["step"][0].as_py()} if unsummed else first,
+        "error" if certain else "warning",
         f"{tensor(first)} started equal on {numbered('rank', first['ranks'])} and now differs"
-        + (", since its gradient is not summed over them" if unsummed else ""),
+        + (", since its gradient is not the same on all" if unsummed else ""),
         f"it was equal at step {first['first_step']}, and differs in "
         f"{count(first['n_steps'], 'captured step')}",
         others if kept else "no trained parameter stayed equal",
