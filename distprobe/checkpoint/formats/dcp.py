@@ -131,7 +131,9 @@ def read_dcp(metadata: list[str], files: Mapping[str, Path]) -> ParsedFile:
             with parsing("DCP's metadata"):
                 _add_metadata(plan, root)
     # The metadata always records the path that it was saved to.
-    parsed.placeholders = {name for name in not_understood(named) if not name.startswith("pathlib")}
+    # Every index holds a path and an enum, which early releases of Python 3.11 pickle as a getattr.
+    usual = ("pathlib", "builtins.getattr")
+    parsed.placeholders = {name for name in not_understood(named) if not name.startswith(usual)}
     if parsed.problems:
         return parsed
 
