@@ -1,5 +1,7 @@
 """The `monitor` preset: its pulse, its schedule, its events, and the job's line about a NaN."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -147,6 +149,8 @@ def _on_ranks(root):
             fully_shard(module, mesh=mesh)
         return model
 
+    # Ranks inherit the stderr of the server that forks them, so capfd may not see it.
+    sys.stderr = (root / "stderr").open("a", buffering=1)
     rank, ddp = dist.get_rank(), torch.nn.parallel.DistributedDataParallel
     # Small enough to leave the reduced gradients as they were, so that no other rank notices.
     spike = {18: 1e-3} if rank == 2 else {}
@@ -156,7 +160,7 @@ def _on_ranks(root):
     }
 
 
-def test_an_event_on_one_rank_is_placed_and_the_norm_is_exact(tmp_path, capfd):
+def test_an_event_on_one_rank_is_placed_and_the_norm_is_exact(tmp_path):
     norms = run_ranks(_on_ranks, 4, tmp_path)[0]
     for name, expected in norms.items():
         assert norms_of(tmp_path / name) == pytest.approx(expected, rel=1e-6, nan_ok=True)
@@ -169,6 +173,6 @@ def test_an_event_on_one_rank_is_placed_and_the_norm_is_exact(tmp_path, capfd):
             (rank,),
             "layers.1",
         )
-    lines = [line for line in capfd.readouterr().err.splitlines() if "first NaN" in line]
+    lines = [line for line in (tmp_path / "stderr").read_text().splitlines() if "first NaN" in line]
     assert len(lines) <= 2
     assert any("step 17, rank 3: first NaN in the output of layers.1;" in line for line in lines)
