@@ -28,6 +28,12 @@ SEARCHED, JOINED = tl.constexpr(256), tl.constexpr(64)  # boxes and parts at a t
 
 
 @triton.jit
+def _pointer(address, ELEMENT: tl.constexpr):
+    # Triton's interpreter gives a low address 32 bits, whatever its annotation says.
+    return address.to(tl.int64).to(tl.pointer_type(ELEMENT))
+
+
+@triton.jit
 def _box_of(table, n_boxes, part):
     """The number of the box that holds this part."""
     passed, at = tl.zeros((SEARCHED,), tl.int32), 0 * n_boxes
@@ -41,7 +47,7 @@ def _box_of(table, n_boxes, part):
 @triton.jit
 def _inverse(scale, host_inverse):
     """1 / scale as GradScaler rounds it, from the float32 at that address, if there is one."""
-    held = tl.load(scale.to(tl.int64).to(tl.pointer_type(tl.float32)), mask=scale != 0, other=1.0)
+    held = tl.load(_pointer(scale, tl.float32), mask=scale != 0, other=1.0)
     return tl.where(scale != 0, (1.0 / held.to(tl.float64)).to(tl.float32), host_inverse)
 
 
@@ -128,7 +134,7 @@ def reduce_parts(
 ):
     """The first five arguments are addresses. The accumulators must start as zeros."""
     part = tl.program_id(0)
-    firsts = table.to(tl.pointer_type(tl.int64))
+    firsts = _pointer(table, tl.int64)
     number = _box_of(firsts, n_boxes, part)
     box = firsts + n_boxes + number * FIELDS
     edges = firsts + n_boxes * (1 + FIELDS)
@@ -136,10 +142,10 @@ def reduce_parts(
     per_part = tl.load(box + PER_PART).to(tl.int32)
     start = (part - tl.load(firsts + number).to(tl.int32)) * per_part
     stop = tl.minimum(start + per_part, tl.load(box + GROUPS).to(tl.int32))
-    source = (first + tl.load(box + OFFSET)).to(tl.pointer_type(ELEMENT))
-    out = accumulators.to(tl.pointer_type(tl.float64)) + tl.load(box + TENSOR) * WIDTH
+    source = _pointer(first.to(tl.int64) + tl.load(box + OFFSET), ELEMENT)
+    out = _pointer(accumulators, tl.float64) + tl.load(box + TENSOR) * WIDTH
     sketch = out + (FIXED + N_BOUNDS)
-    stored = moments.to(tl.pointer_type(tl.float64))
+    stored = _pointer(moments, tl.float64)
     inverse = _inverse(scale, host_inverse) if SCALED else None
 
     sums = scan.empty(KIND, SLOTS)
