@@ -42,9 +42,9 @@ def in_triton(scenario):
 
 
 def _enter(scenario):
-    for name in [name for name in sys.modules if name.startswith("triton") and "._C" not in name]:
-        del sys.modules[name]
     if DEVICE == "cpu":
+        for name in [n for n in sys.modules if n.startswith("triton") and "._C" not in n]:
+            del sys.modules[name]
         from triton.runtime.interpreter import interpreter_builder as builder
 
         # Its check that integers do not wrap around takes half of the time, and hashes do wrap.
