@@ -82,6 +82,7 @@ def finding(
     query: str,
     ranks: Iterable[int | None] | None = None,
     causes: tuple[str, ...] = (),
+    statistic: str | None = None,
 ) -> Finding:
     """A finding about the tensor and step of `row`. `diagnose` fills in the rule's name."""
     ranks = (row.get("ranks") or ()) if ranks is None else ranks
@@ -99,4 +100,5 @@ def finding(
         evidence=tuple(filter(None, evidence)),
         causes=causes,
         query=query,
+        statistic=statistic,
     )

@@ -36,6 +36,8 @@ class Finding:
     consequences: tuple["Finding", ...] = ()
     # A shell command that runs the job again, and captures what would say more.
     capture: str = ""
+    # For a spike, the column of the summary in which it was measured.
+    statistic: str | None = None
 
     def command(self, run: str | Path) -> str:
         """The shell command that runs `query` on the run at `run`."""
@@ -51,6 +53,7 @@ class Finding:
             "consequences": [each.as_json() for each in self.consequences],
             "query": self.query,
             "capture": self.capture,
+            "statistic": self.statistic,
         }
 
 

@@ -1,12 +1,12 @@
 """Which pictures show a finding."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from distprobe.analysis.diagnose.findings import Finding
 
-# The layout of each tensor that is drawn, by its kind and name.
-Layouts = Mapping[tuple[str | None, str | None], str]
+# The kind and name of each tensor that is drawn.
+Drawn = Collection[tuple[str | None, str | None]]
 
 # The picture that shows a rule best. For a rule that is not here, it is the layers' heatmap.
 _BEST = {
@@ -30,7 +30,7 @@ _STATISTICS = {"overflow_risk": "abs_max", "not_updated": "zeros"}
 _RELATIVE = ("spike", "growth")
 
 
-def pictures_of(finding: Finding, drawn: Layouts, others: Collection[str]) -> list[str]:
+def pictures_of(finding: Finding, drawn: Drawn, others: Collection[str]) -> list[str]:
     """The pictures that have something of `finding`, best first.
 
     `others` names those that the page has of the ranks: "ranks", "stacks", "timing" and "memory".
@@ -51,24 +51,11 @@ def pictures_of(finding: Finding, drawn: Layouts, others: Collection[str]) -> li
     return found or ["curves"]
 
 
-def _statistic(finding: Finding, drawn: Layouts) -> str:
-    """The statistic that the finding's rule measured."""
-    if finding.rule != "spike":
-        return _STATISTICS.get(finding.rule, "rms")
-    # A spike is in one of three statistics, and only its evidence says in which.
-    measured = finding.evidence[0]
-    if "never below" in measured:
-        return "rank_rms_min"
-    if "its abs_max" in measured:
-        return "abs_max"
-    return "rank_rms_max" if drawn.get((finding.kind, finding.name)) == "local" else "rms"
-
-
-def view_of(finding: Finding, drawn: Layouts) -> dict[str, Any]:
+def view_of(finding: Finding) -> dict[str, Any]:
     """What web/findings.js needs to turn the pictures to `finding`."""
     place = ("rule", "step", "ranks", "kind", "name", "slot", "first_rank")
     return {
         **{key: getattr(finding, key) for key in place},
-        "statistic": _statistic(finding, drawn),
+        "statistic": finding.statistic or _STATISTICS.get(finding.rule, "rms"),
         "relative": finding.rule in _RELATIVE,
     }

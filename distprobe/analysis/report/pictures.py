@@ -123,9 +123,8 @@ def _tensor_list(tensors: pa.Table) -> Data:
 
 def _finding(run: Reader, finding: Finding, tensors: pa.Table, others: Collection[str]) -> Data:
     """Where `finding` is in the pictures. A spike also gets the sizes that it is measured from."""
-    places = tensors.select(["kind", "name", "layout"]).to_pylist()
-    drawn = {(each["kind"], each["name"]): each["layout"] for each in places}
-    view = view_of(finding, drawn) | {"pictures": pictures_of(finding, drawn, others)}
+    drawn = set(zip(tensors["kind"].to_pylist(), tensors["name"].to_pylist(), strict=True))
+    view = view_of(finding) | {"pictures": pictures_of(finding, drawn, others)}
     if finding.rule == "spike":
         usual = _query(run, "usual", **{key: view[key] for key in ("kind", "step", "statistic")})
         view["usual"] = pack(numbers(usual["usual"]))

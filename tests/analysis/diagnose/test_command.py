@@ -47,6 +47,7 @@ def test_json_has_exactly_the_documented_keys_and_an_error_exits_1(tmp_path, cap
             "message": "first NaN in the output of block on rank 1",
             **{"evidence": list(found.evidence), "causes": list(found.causes)},
             **{"consequences": [], "query": found.query, "capture": found.capture},
+            "statistic": None,
         }
     ]
     assert {"rule": "replayed_data", "needs": "inputs"} in printed["skipped"]

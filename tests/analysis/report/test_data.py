@@ -182,7 +182,7 @@ def test_a_spike_is_drawn_by_the_measure_and_the_factor_of_its_finding(tmp_path,
     findings = diagnose(read_run(tmp_path)).findings
     number, spike = next((n, f) for n, f in enumerate(findings) if f.rule == "spike")
     view = data["findings"][str(number)]
-    assert view["statistic"] == statistic
+    assert view["statistic"] == spike.as_json()["statistic"] == statistic
     drawn = cells_of(data["layers"], spike.kind)[1][statistic][0, 30] / view["usual"][0]
     assert drawn == pytest.approx(float(re.search(r"to (\S+) times", spike.message)[1]), rel=5e-3)
 

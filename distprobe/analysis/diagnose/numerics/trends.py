@@ -48,6 +48,7 @@ def _spike(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     others = [event[0]["step"] for event in events if event[0] is not first]
     measure += " over the learning rate" * (first["kind"] == "update")
     sample = which_sample(context, first["step"])
+    rms = "rank_rms_max" if first["is_local"] else "rms"
     yield finding(
         first,
         "warning",
@@ -65,6 +66,7 @@ def _spike(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         ranks=ranks or sample.ranks,
         causes=_UPDATE if first["kind"] == "update" else (),
         query=over_steps(first, "rms, abs_max, rank_rms_min, rank_rms_max, worst_rank"),
+        statistic={"rms": rms, "abs_max": "abs_max", "fall": "rank_rms_min"}[first["measure"]],
     )
 
 
