@@ -114,6 +114,7 @@ CHECKPOINTS = pa.schema(
         *((name, pa.string()) for name in ("live_name", "model")),
         ("weights_step", pa.int64()),
         ("saved_as", pa.list_(pa.string())),
+        ("checked_at", pa.timestamp("us", tz="UTC")),
     ]
 )
 

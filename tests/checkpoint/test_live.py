@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from datetime import datetime, timezone
 
 import pyarrow.parquet as pq
 import pytest
@@ -49,6 +50,7 @@ def test_one_flipped_bit_is_false_for_that_tensor_alone(run, kind):
 def test_rows_and_manifest_hold_the_hashes_of_sha256sum(run):
     live = weights()
     folder = save("sharded", live, run.root / "ckpt")
+    began = datetime.now(timezone.utc)
     rows, notes = check(run, held(live))
     lines = subprocess.check_output("sha256sum *", shell=True, cwd=folder, text=True)
     expected = {line[66:]: line[:64] for line in lines.splitlines()}
@@ -59,6 +61,7 @@ def test_rows_and_manifest_hold_the_hashes_of_sha256sum(run):
     assert notes == []
     for row in rows:
         assert row["file_sha256"] == expected[row["file"]]
+        assert began <= row["checked_at"] <= datetime.now(timezone.utc)
         assert row["l2"] == pytest.approx(live[row["tensor"]].double().norm().item())
         assert row["shape"] == list(live[row["tensor"]].shape)
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from datetime import datetime, timezone
 
 import numpy as np
 import pyarrow as pa
@@ -105,16 +106,16 @@ def test_it_lists_checkpoints_and_config_from_the_summary_alone(tmp_path):
         {"checkpoint": "c1", "step": 1, "tensor": "<w>", "matches_live": False},
         {"checkpoint": "c2", "step": 2, "unmatched": "damaged (truncated): short"},
     ]
+    checked[0]["checked_at"] = datetime(2026, 1, 2, 3, 4, tzinfo=timezone.utc)
     schema = CHECKPOINTS.with_metadata(footer(folder.run_id))
     table = pa.Table.from_pylist([{"attempt": 0, **file, **each} for each in checked], schema)
     pq.write_table(table, folder.checkpoint_table)
-    os.utime(folder.checkpoint_table, (0, 86400 + 3660))
     main(["show", str(tmp_path)])
     shutil.rmtree(folder.shards)
     assert main(["report", str(tmp_path)]) == 0
     listed = words(tmp_path / "report.html", "checkpoints")
-    when = "checked by 1970-01-02 01:01 UTC"
-    assert f"c0 0 0 1 ✓ matches {when} c1 0 1 1 ✗ differs in 1 tensor: <w> {when} c2" in listed
+    when = "checked 2026-01-02 03:04 UTC"
+    assert f"c0 0 0 1 ✓ matches {when} c1 0 1 1 ✗ differs in 1 tensor: <w> c2" in listed
     assert "c2 0 2 0 ✗ damaged" in listed
     assert listed.endswith("reads them: c3")
     assert "train.lr NaN" in words(tmp_path / "report.html", "config")

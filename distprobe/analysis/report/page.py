@@ -4,7 +4,6 @@ import json
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -115,14 +114,6 @@ def _data(contents: Contents, detail: float, stacked: Collection[int]) -> Data:
     return data
 
 
-def _checked_by(run: Reader) -> datetime | None:
-    """When `distprobe merge` last wrote its checks of the checkpoints, whose rows hold no time."""
-    try:
-        return datetime.fromtimestamp(run.folder.checkpoint_table.stat().st_mtime, timezone.utc)
-    except OSError:
-        return None
-
-
 def _html(contents: Contents, data: Data, groups: Mapping[int, Sequence[StackGroup]]) -> str:
     run = contents.run
     environment = jinja2.Environment(
@@ -146,7 +137,6 @@ def _html(contents: Contents, data: Data, groups: Mapping[int, Sequence[StackGro
         memories=[name for name in MEMORIES if any(each["memory"][name] for each in attempts)],
         coverage=run.coverage(),
         checkpoints=run.sql(read_sql("report/checkpoints")).to_pylist(),
-        checked_by=_checked_by(run),
         unchecked=run.unchecked_checkpoints(),
         style=_own_file("page.css"),
         data=_script_json(data),

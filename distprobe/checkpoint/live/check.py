@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from datetime import datetime, timezone
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -181,7 +182,8 @@ def _check(
         notes.append("it holds no tensors in a format that can be read")
     elif not notes and not adapter and (absent := sorted(live.keys() - found)):
         notes.append(f"{count(len(absent), 'live tensor')} not found in it: {some(absent)}")
-    return [{**row, "file_sha256": hashes.get(row.get("file", ""))} for row in rows], notes
+    when = {"checked_at": datetime.now(timezone.utc)}
+    return [row | when | {"file_sha256": hashes.get(row.get("file", ""))} for row in rows], notes
 
 
 def _superseded(earlier: list[_Row], current: list[_Row]) -> list[_Row]:

@@ -1,6 +1,7 @@
 """Working in a report in Chromium: its range of steps, its address, its keys, a narrow window."""
 
 import re
+from datetime import datetime, timezone
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +65,7 @@ def restarted(tmp_path_factory):
     saved = {"checkpoint": "checkpoints/global_step_40", "attempt": 0, "step": 40, "tensor": "w"}
     schema = CHECKPOINTS.with_metadata(footer(folder.run_id))
     saved |= {"file": "model.pt", "file_sha256": "0" * 64, "matches_live": True}
+    saved |= {"checked_at": datetime(2026, 1, 2, 3, 4, tzinfo=timezone.utc)}
     table = pa.Table.from_pylist([saved], schema)
     pq.write_table(table, folder.checkpoint_table)
     path = root / "report.html"
@@ -317,7 +319,7 @@ def test_a_downloaded_picture_is_named_after_its_chart(page, chart, name):
 
 
 def test_a_checkpoints_tick_says_when_it_was_checked(page):
-    assert re.search(r"✓ matches checked by \d{4}-.* UTC", page.inner_text("#checkpoints tbody"))
+    assert "✓ matches checked 2026-01-02 03:04 UTC" in page.inner_text("#checkpoints tbody")
 
 
 @pytest.mark.parametrize("width", [390, 640])
