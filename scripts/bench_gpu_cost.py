@@ -8,11 +8,14 @@ work is left. With no GPU, all runs but the kernel itself and Triton's call to t
 """
 
 import argparse
+import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -63,6 +66,18 @@ def narrow_llama(device: str) -> tuple[torch.nn.Module, torch.optim.Optimizer, C
     return model, optimizer, step
 
 
+@cache
+def _twin(device: str) -> Callable[[], float]:
+    torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)
+    return narrow_llama(device)[2]
+
+
+def bare_step(device: str) -> float:
+    """A step of the twin. It has a process of its own, since a probe watches the whole process."""
+    return _twin(device)()
+
+
 class _NoKernel:
     def __getitem__(self, grid: object) -> Callable[..., None]:
         return lambda *_, **__: None
@@ -70,7 +85,8 @@ class _NoKernel:
 
 def launch_counts(device: str) -> Iterator[Figure]:
     if device == "cpu":
-        meter._takes_triton = lambda _: True
+        # The probes' own float64 numbers lie on the host in any job.
+        meter._takes_triton = lambda tensor: tensor.dtype is not torch.float64
         check.passes = lambda _: True
         mock.patch("distprobe.stats.gpu.kernel.reduce_parts", _NoKernel()).start()
     launches, real = [0], launch.launch
@@ -82,7 +98,7 @@ def launch_counts(device: str) -> Iterator[Figure]:
     launch.launch = counted
     # Backward then runs on this thread, whose time is the one that is read.
     torch.autograd.set_multithreading_enabled(False)
-    bare = narrow_llama(device)[2]
+    twin = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     for preset, (most_launches, most_time) in TARGETS.items():
         model, optimizer, probed = narrow_llama(device)
         with (
@@ -92,7 +108,7 @@ def launch_counts(device: str) -> Iterator[Figure]:
             rounds = []
             for _ in range(WARM_UP + ROUNDS):
                 launches[0] = 0
-                rounds.append((probed() - bare(), launches[0]))
+                rounds.append((probed() - twin.submit(bare_step, device).result(), launches[0]))
             # Only small tensors wait to share a launch, and in this model all are small.
             with mock.patch.object(waiting, "MAX_WAITING_BYTES", 0):
                 launches[0] = 0
@@ -101,6 +117,7 @@ def launch_counts(device: str) -> Iterator[Figure]:
         yield f"`{preset}`, launches a step", counts, most_launches
         yield f"`{preset}`, the same if no tensor is small", launches[0], most_launches
         yield f"`{preset}`, ms of Python a step", 1000 * seconds, most_time
+    twin.shutdown()
 
 
 def main() -> int:

@@ -77,7 +77,7 @@ def columns_of(x: Tensor, width: int, first: int) -> Piece:
 
 
 def cases(x: Tensor, grads: list[Tensor], small: list[Piece], device: str) -> list[Case]:
-    full, lean = (6.0, 3.5) if device == "cpu" else (2.0, 2.0)
+    full, lean, turned = (6.0, 3.5, 6.0) if device == "cpu" else (2.0, 2.0, None)
     on_cpu = {"five reductions": 1.0, "masked rms": 0.1, "small": 1.0} if device == "cpu" else {}
     read = rows if device == "cpu" else queued
 
@@ -92,7 +92,7 @@ def cases(x: Tensor, grads: list[Tensor], small: list[Piece], device: str) -> li
     spoiled = x.clone()
     spoiled[::100] = torch.nan
     view = torch.cat([x, x]).view(-1, 1024)[:, 512:]
-    whole = row("full row, fp32", Piece(x))
+    whole = row("full row, fp32", Piece(x), min(full, 2.5))
     all_grads = partial(read, [Piece(grad) for grad in grads])
     label, share = f"a transformer's {len(grads)} gradients", sum(map(torch.numel, grads)) / len(x)
     return [
@@ -112,8 +112,8 @@ def cases(x: Tensor, grads: list[Tensor], small: list[Piece], device: str) -> li
         row("shard of 48 columns", columns_of(x, 48, 48)),
         row("shard of 50 columns, unaligned", columns_of(x, 50, 50), None),
         row("shard of 8 columns", columns_of(x, 8, 8), None),
-        row("transposed", Piece(x.view(-1, 4096).T), None),
-        row("channels last", Piece(x.view(-1, 8, 8, 64).permute(0, 3, 1, 2)), None),
+        row("transposed", Piece(x.view(-1, 4096).T), turned),
+        row("channels last", Piece(x.view(-1, 8, 8, 64).permute(0, 3, 1, 2)), turned),
         row("over 32 exponents", Piece(x**4), None),
         row("fp8", Piece(x.to(torch.float8_e4m3fn)), None),
         row("float64", Piece(x.double()), None),

@@ -51,6 +51,18 @@ def test_strides_make_no_difference(stats_of, dtype):
         assert_true(stats_of(tensor, bounds=BOUNDS), tensor, bounds=BOUNDS)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 16), (9, 50), (17, 33), (64, 80), (131, 97)], ids=str)
+def test_a_transposed_tensor_of_any_size_gives_the_true_row(stats_of, dtype, shape):
+    for values in (normal(*shape).to(dtype), random_bits(dtype, math.prod(shape)).view(shape)):
+        assert_true(stats_of(values.T, bounds=BOUNDS), values.T, bounds=BOUNDS)
+
+
+def test_a_transposed_tensor_of_many_parts_gives_the_true_row(stats_of):
+    tensor = normal(1031, 1027).T
+    assert_true(stats_of(tensor), tensor)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(data=st.data(), width=st.sampled_from([16, 32, 64]), repeats=st.integers(1, 40))
 def test_any_floats_give_the_true_row(stats_of, data, width, repeats):

@@ -29,6 +29,8 @@ from distprobe.stats.cpu.simd import (
 )
 from distprobe.stats.hashes import LANES
 
+_AHEAD = 128  # bytes, which later bundles will need
+
 
 @emitted(inline=True)
 def number(code: Code, keys: Value, sources: Value, *arguments: Value) -> None:
@@ -66,6 +68,38 @@ def fetch(code: Code, block: Value, *arguments: Value) -> None:
                     word = setup.load(word.zext(I64) + TABLE).trunc(I32)
                 block.store(place + done + at, word.zext(block.pointee))
     block.store(place + count, padding)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    half = LANES // 2
+    zipped = [lane + side for lane in range(LANES) for side in (0, LANES)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.pick(lanes, b) for a, b in pairs for lanes in (zipped[:LANES], zipped[LANES:])]
+    return rows
+
+
+@emitted()
+def fetch_bundle(code: Code, block: Value, places: Value, *arguments: Value) -> None:
+    """Copy 16 runs of narrow floats that start at consecutive addresses, each to its place."""
+    length, address, stride, itemsize = arguments
+    if block.pointee != I32:
+        return
+    padding = code.constant(I32, 0, LANES)
+    with code.loop(length.like(LANES)) as run:
+        block.store(places.load(run) & -LANES, padding)
+        block.store(places.load(run) + length, padding)
+    for element in (I16, I32):
+        with code.when(itemsize.equals(element.width // 8)), code.loop(length, LANES) as done:
+            # From the end, so that the zeros after a run never replace the next run's values.
+            first, rows = (length - 1 & -LANES) - done, []
+            for column in (first + lane for lane in range(LANES)):
+                source = address + column.min(length - 1) * stride * itemsize
+                (source + _AHEAD).prefetch()
+                words = source.pointer(element).load(0, LANES).zext(I32)
+                rows.append((column < length).choose(words, 0))
+            for number, words in enumerate(_transposed(rows)):
+                block.store(places.load(number) + first, words)
 
 
 def _from_float16(words: Value) -> Value:

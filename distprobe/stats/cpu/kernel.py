@@ -17,7 +17,16 @@ from distprobe.stats.cpu import fill as cpu_fill
 from distprobe.stats.cpu import loops
 from distprobe.stats.cpu import plan as cpu_plan
 from distprobe.stats.cpu.loops import GROUPS
-from distprobe.stats.cpu.plan import BOUNDS, BOXES, BUCKETS, HISTOGRAM, ITEMSIZE, N_AXES, N_BOUNDS
+from distprobe.stats.cpu.plan import (
+    BOUNDS,
+    BOXES,
+    BUCKETS,
+    HISTOGRAM,
+    ITEMSIZE,
+    N_AXES,
+    N_BOUNDS,
+    TILE,
+)
 from distprobe.stats.cpu.simd import on_stack, pointer_to
 from distprobe.stats.hashes import LANES
 
@@ -25,6 +34,7 @@ Pointer = Any
 SIGNATURE = "void(int64, int64[::1], int64[::1], float64, int64, int64, float64[::1], float64[::1])"
 BLOCK = GROUPS * LANES
 BLOCK_ROOM, GROUP_ROOM = BLOCK + LANES, GROUPS + 8  # the loops write whole vectors
+BUNDLE_ROOM = TILE + LANES  # the most groups that 16 runs of a strip take
 
 step = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
 
@@ -50,6 +60,26 @@ def _seek(plan: Pointer, position: int) -> tuple[int, int, int, int, int]:
 
 
 @step
+def _lay_bundle(
+    places: Pointer,
+    keys: Pointer,
+    sources: Pointer,
+    groups: int,
+    index: int,
+    length: int,
+    run_step: int,
+) -> int:
+    """Give the next 16 runs their groups and their places. Returns the block's number of groups."""
+    for run in range(LANES):
+        lead = index & (LANES - 1)
+        cpu_fill.number(keys, sources, groups, index, length, 0, 0)
+        places[run] = groups * LANES + lead
+        groups += (lead + length + LANES - 1) >> 4
+        index += run_step
+    return groups
+
+
+@step
 def _fill(
     block: Pointer,
     keys: Pointer,
@@ -67,11 +97,14 @@ def _fill(
     """
     itemsize, memory_end = setup[ITEMSIZE], address + plan[cpu_plan.REACH] * setup[ITEMSIZE]
     groups = held = ahead = 0
+    places = on_stack(int64, LANES)
     while position + held < end and groups < GROUPS:
         box, offset, index, run, runs = _seek(plan, position + held)
         length, stride = plan[box + 3], plan[box + 4]
         run_stride, run_step = plan[box + 7], plan[box + 8]
         ahead = (BLOCK // length + 1) * run_stride if length < BLOCK else BLOCK * stride
+        # In a transposed or channels-last tensor, neighbours in memory belong to different runs.
+        bundled = run_stride == 1 < stride and length <= TILE and setup[cpu_plan.IN_PLACE] != 0
         while runs >= 0 and position + held < end and groups < GROUPS:
             lead = index & (LANES - 1)
             count = min(run, min(end - position - held, (GROUPS - groups) * LANES - lead))
@@ -80,6 +113,17 @@ def _fill(
                     return groups * LANES, held, ahead * itemsize, True
                 in_place = False
             source = address + offset * itemsize
+            whole = run == length and runs >= LANES - 1 and position + held + LANES * run <= end
+            if bundled and whole:
+                if groups + BUNDLE_ROOM > GROUPS:
+                    return groups * LANES, held, 0, False
+                groups = _lay_bundle(places, keys, sources, groups, index, length, run_step)
+                cpu_fill.fetch_bundle(block, places, length, source, stride, itemsize)
+                held += LANES * length
+                offset += LANES
+                index += LANES * run_step
+                runs -= LANES
+                continue
             cpu_fill.number(keys, sources, groups, index, count, source, itemsize)
             if not in_place:
                 start = groups * LANES

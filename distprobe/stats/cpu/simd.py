@@ -90,9 +90,10 @@ class Value:
         single = self.code.builder.insert_element(empty, self.raw, I32(0))
         return self.code.wrap(single).pick([0] * lanes)
 
-    def pick(self, lanes: Sequence[int]) -> "Value":
+    def pick(self, lanes: Sequence[int], more: "Value | None" = None) -> "Value":
+        """Some of its lanes. Those of `more` are numbered after its own."""
         order = self.code.constant(I32, list(lanes), len(lanes)).raw
-        return self.code.wrap(self.code.builder.shuffle_vector(self.raw, self.raw, order))
+        return self.code.wrap(self.code.builder.shuffle_vector(self.raw, (more or self).raw, order))
 
     def halves(self) -> tuple["Value", "Value"]:
         return self.pick(range(self.lanes // 2)), self.pick(range(self.lanes // 2, self.lanes))
