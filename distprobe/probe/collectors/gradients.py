@@ -57,7 +57,7 @@ class Gradients(Collector):
         self._on_gradient = guarded(self._gradient)
         self._on_output_gradient = guarded(lambda _: self._queue_unclipped())
         self._waiting = Waiting(context.rows.device_budget, self._read_local, self._lost_local)
-        self._on_graph_done = context.rows.catch_up = guarded(self._waiting.flush)
+        self._on_graph_done = guarded(self._waiting.flush)
         self._on_backward_end = guarded(self._backward_ended)
         self._untap, self._retap = guarded(self._before_swap), guarded(self._tap)
         self._unpatch = patch(torch.utils, "swap_tensors", self._swap)
@@ -175,9 +175,8 @@ class Gradients(Collector):
 
     def _record_local(self, weight: Weight, gradient: Tensor) -> None:
         values, layout = weight.place_local(gradient, _reduce_scale(self._models[weight], weight))
-        item = Item(
-            weight.name, values, layout, "", weight.module_type, self.context.clock.loss_scale
-        )
+        scale, seq = self.context.clock.loss_scale, self.context.rows.next_place()
+        item = Item(weight.name, values, layout, "", weight.module_type, scale, seq=seq)
         # While the gradient itself is held, autograd puts a copy in .grad for the job to reduce.
         # A hook of the job's own could still reduce it in place, and leave no trace of that.
         tap, was_waiting = self._taps.get(weight), bool(self._waiting)

@@ -125,14 +125,18 @@ class Recorder:
         if not self.forked and self._has_room(len(held.cells) // len(CELLS)):
             self._enter(step, kind, held)
 
+    def next_place(self, step: Step) -> int:
+        """Keep a place in the step's order for an item that will be read later."""
+        with self._lock:
+            return step.places(1)[0]
+
     def add_sample(self, sample: Sample) -> None:
         """Keep places in the step's order for the sample's rows and for the pulse's own."""
         if self.n_sampled >= MAX_SAMPLED:
             self.drop(1, "they come faster than they can be written")
             return
         with self._lock:
-            sample.seq = sample.step.next_seq
-            sample.step.next_seq += len(sample) + 1
+            sample.places = sample.step.places(len(sample) + 1)
             self._samples.append(sample)
             self.n_sampled += len(sample)
             self.kinds.add(PULSE)

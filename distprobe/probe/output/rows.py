@@ -27,13 +27,13 @@ from distprobe.stats import Readings
 from distprobe.stats.transfer import HostCopy
 
 _PLACE = ("layout", "shard", "n_shards", "n_replicas", "first_rank", "reduce_scale")
-# What `cells` keeps of an item, and what `stamp` adds when it becomes a row.
+# What `cells` keeps of an item, and what `Rows.add` adds when it becomes a row.
 CELLS = (
     *("name", "slot", "module_type", "dtype", "shape", "layout"),
-    *("measured", "scale", "lr", "eps", "extra", "copies"),
+    *("measured", "scale", "lr", "eps", "extra", "copies", "seq"),
 )
-STAMPS = ("step", "kind", "time", "call", "seq")
-_SCALE = CELLS.index("scale")
+STAMPS = ("step", "kind", "time", "call")
+_SCALE, _SEQ = CELLS.index("scale"), CELLS.index("seq")
 
 
 @dataclass(eq=False)
@@ -46,6 +46,11 @@ class Step:
     next_seq: int = 0
     # The last `call` of each kind, name and slot.
     calls: dict[tuple[str, str, str], int] = field(default_factory=dict)
+
+    def places(self, count: int) -> range:
+        """Take the next places in the step's order."""
+        self.next_seq += count
+        return range(self.next_seq - count, self.next_seq)
 
 
 class Item(NamedTuple):
@@ -64,12 +69,14 @@ class Item(NamedTuple):
     like: Tensor | None = None
     # Values of further columns, or ones that replace a statistic.
     extra: Mapping[str, Any] | None = None
+    # Its place in the step's order, if that was taken before it was read.
+    seq: int | None = None
 
     def cells(self, copies: tuple[Copy, ...]) -> tuple[Any, ...]:
-        name, tensor, layout, slot, module_type, scale, lr, eps, like, extra = self
+        name, tensor, layout, slot, module_type, scale, lr, eps, like, extra, seq = self
         shaped: Any = tensor if like is None else like
         described = (name, slot, module_type, shaped.dtype, tuple(shaped.shape), layout)
-        return (*described, tensor is not None, scale, lr, eps, extra, copies)
+        return (*described, tensor is not None, scale, lr, eps, extra, copies, seq)
 
 
 @dataclass
@@ -81,13 +88,13 @@ class Rows:
         return len(self.stamps) // len(STAMPS)
 
     def add(self, step: Step, kind: str, time: float, cells: list[Any]) -> None:
-        """Number the rows that `cells` describe, as the next of `step`."""
-        calls, stamps, seq = step.calls, self.stamps, step.next_seq
+        """Add the rows that `cells` describe. Unless they have places, they come next in `step`."""
+        calls, stamps = step.calls, self.stamps
         for key in zip(itertools.repeat(kind), cells[:: len(CELLS)], cells[1 :: len(CELLS)]):
             call = calls[key] = calls.get(key, -1) + 1
-            stamps += (step, kind, time, call, seq)
-            seq += 1
-        step.next_seq = seq
+            stamps += (step, kind, time, call)
+        if cells and cells[_SEQ] is None:
+            cells[_SEQ :: len(CELLS)] = step.places(len(cells) // len(CELLS))
         if isinstance(step.loss_scale, HostCopy):
             # The writer must not touch a device's tensor, and the step has this one's value.
             scales = cells[_SCALE :: len(CELLS)]

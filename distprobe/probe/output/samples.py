@@ -1,7 +1,7 @@
 """What the pulse has measured of one step, in a form that becomes rows only if it is needed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -71,8 +71,8 @@ class Sample:
     rates: Sequence[tuple[Rate, Rate]] = ()
     # Whether a probe gives these tensors their rows in this step anyway.
     has_rows: bool = False
-    # Where their rows begin among those of the step.
-    seq: int = 0
+    # The places of their rows in the step's order, and last that of the pulse's own.
+    places: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.tensors.each)
@@ -81,18 +81,16 @@ class Sample:
         numbers = (self.step.loss_scale, *(rate for rates in self.rates for rate in rates))
         return self.readings.ready() and all(n.ready() for n in numbers if isinstance(n, HostCopy))
 
-    def _add(self, rows: Rows, kind: str, seq: int, cells: list[Any]) -> None:
-        rows.add(replace(self.step, next_seq=seq), kind, self.time, cells)
-
     def batch(self) -> Batch:
         """A row for each tensor."""
         rates = [self.rates[group] for group in self.tensors.groups] or [(None, None)] * len(self)
         cells: list[Any] = []
-        for (*what, shape, layout), rate in zip(self.tensors.each, rates, strict=True):
+        each = zip(self.tensors.each, rates, self.places[:-1], strict=True)
+        for (*what, shape, layout), rate, seq in each:
             # They were hashed as if they were whole, so a shard's hashes would not add up.
             unhashed = None if layout.region is None else {"fingerprint": None}
-            cells += (*what, tuple(shape), layout, True, None, *rate, unhashed, ())
-        self._add(rows := Rows(), self.kind, self.seq, cells)
+            cells += (*what, tuple(shape), layout, True, None, *rate, unhashed, (), seq)
+        (rows := Rows()).add(self.step, self.kind, self.time, cells)
         return Batch(rows, self.readings, Rows())
 
     def pool(self, accumulators: np.ndarray, rows: Rows) -> np.ndarray:
@@ -107,8 +105,8 @@ class Sample:
         what = (self.kind, tensors.slot, None, tensors.each[0].dtype)
         rate = self.rates[tensors.groups[0]] if tensors.groups else (None, None)
         shape = (int(pooled[accumulator.NUMEL]),)
-        cells = [*what, shape, tensors.layout, True, None, *rate, None, ()]
-        self._add(rows, KIND, self.seq + len(self), cells)
+        cells = [*what, shape, tensors.layout, True, None, *rate, None, (), self.places[-1]]
+        rows.add(self.step, KIND, self.time, cells)
         return pooled
 
 

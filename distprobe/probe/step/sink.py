@@ -1,6 +1,6 @@
 """Where the parts of a probe put their rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from distprobe.probe.output.rank import RankOutput
@@ -17,8 +17,6 @@ class RowSink:
         self._output, self._recorder = output, output.recorder
         self.device_budget = output.recorder.budget.device
         self._clock, self._catalog = clock, catalog
-        # Files the local gradients that are waiting, so that they keep their place in the order.
-        self.catch_up: Callable[[], None] = lambda: None
 
     @property
     def rank(self) -> int:
@@ -30,17 +28,18 @@ class RowSink:
 
     def record(self, kind: str, items: Sequence[Item], keep: tuple[str, ...] | None = None) -> None:
         if items:
-            if kind != "local_grad":
-                self.catch_up()
             keep = self._catalog.copies(kind) if keep is None else keep
             self._recorder.record(self._clock.step, kind, items, keep)
+
+    def next_place(self) -> int:
+        """The `seq` of an item that is recorded later."""
+        return self._recorder.next_place(self._clock.step)
 
     def hold(self, kind: str, items: Sequence[Item]) -> Held:
         """Measure the items now. They become rows only if they are released."""
         return self._recorder.hold(kind, items, self._catalog.copies(kind))
 
     def release(self, kind: str, held: Held) -> None:
-        self.catch_up()
         self._recorder.release(self._clock.step, kind, held)
 
     def keep(self, kind: str, items: Sequence[Item]) -> None:

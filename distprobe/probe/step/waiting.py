@@ -16,6 +16,8 @@ from distprobe.probe.output.device_budget import DeviceBudget
 
 # The most bytes that wait at once.
 MAX_WAITING_BYTES = 64 * 10**6
+# A larger tensor on the CPU is read sooner than autograd could copy it, and while it is in the cache.
+_SMALL_ON_CPU = 2**14
 
 _About = TypeVar("_About")
 
@@ -48,7 +50,8 @@ class Waiting(Generic[_About]):
             mark = None
             if may_wait and self._trusted is not False and tensor.layout is torch.strided:
                 size = self._size + tensor.nbytes
-                if size <= MAX_WAITING_BYTES and self._budget.fits(tensor, size):
+                small = tensor.nbytes <= _SMALL_ON_CPU or not tensor.is_cpu
+                if small and size <= MAX_WAITING_BYTES and self._budget.fits(tensor, size):
                     mark = torch_private.write_mark(tensor)
             if mark is None:
                 self.flush()

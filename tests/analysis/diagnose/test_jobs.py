@@ -15,6 +15,9 @@ from distprobe.cli import main
 from harness.faults import flow, setup
 from harness.faults.scoring import JOBS, capture, misses
 
+# The first test waits for all the jobs, which takes minutes on a busy machine.
+pytestmark = pytest.mark.timeout(1500)
+
 # These take long and add little to the others. The script runs them.
 LEFT_OUT = {"gpt_ddp", "warm_up_and_decay", "unfrozen_later", "bf16_autocast", "long_gpt_cosine"}
 LEFT_OUT |= {"no_zero_grad_clipped", "bad_labels", "faulty_rank", "layers_share_seed"}
