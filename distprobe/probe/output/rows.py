@@ -7,7 +7,7 @@ through the job's whole heap every few steps.
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from distprobe.probe.output.copies import Copy, md5_of
 from distprobe.stats import Readings
 from distprobe.stats.transfer import HostCopy
 
+_PLAIN = ("kind", "name", "slot", "module_type", "shape")
 _PLACE = ("layout", "shard", "n_shards", "n_replicas", "first_rank", "reduce_scale")
 # What `cells` keeps of an item, and what `Rows.add` adds when it becomes a row.
 CELLS = (
@@ -202,6 +203,25 @@ def dtype_name(dtype: torch.dtype | None) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
+@lru_cache(maxsize=4)
+def _described(
+    distinct: tuple[tuple[Any, ...], ...], attempt: int, rank: int, host: str
+) -> pa.Table:
+    """A job's steps have the same tensors, so the table is kept for the next rows."""
+    *plain, layouts, dtypes, lows = map(list, zip(*distinct, strict=True))
+    columns = dict(zip(_PLAIN, plain, strict=True))
+    own = {"attempt": attempt, "rank": rank, "host": host}
+    shapes = zip(layouts, columns["shape"], strict=True)
+    columns |= {
+        **{name: [value] * len(distinct) for name, value in own.items()},
+        **{name: list(map(attrgetter(name), layouts)) for name in (*_PLACE, "dp_rank", "dp_size")},
+        "global_shape": [layout.global_shape or shape for layout, shape in shapes],
+        "dtype": list(map(dtype_name, dtypes)),
+        "compute_dtype": list(map(_lowest_name, dtypes, lows)),
+    }
+    return pa.Table.from_pydict(columns, pa.schema(map(SHARDS.field, columns)))
+
+
 @cache
 def _lowest_name(*dtypes: torch.dtype | None) -> str | None:
     return dtype_name(least_precise(*dtypes))
@@ -209,24 +229,15 @@ def _lowest_name(*dtypes: torch.dtype | None) -> str | None:
 
 def _descriptions(rows: dict[str, list[Any]], record: RankRecord) -> dict[str, pa.Array]:
     """The columns that a tensor's rows share step after step, each worked out once."""
-    plain = ("kind", "name", "slot", "module_type", "shape")
-    lows = [step.compute_dtype for step in rows["step"]]
-    precisions = list(zip(rows["dtype"], lows, strict=True))
-    keys = zip(*(rows[name] for name in plain), map(id, rows["layout"]), precisions, strict=True)
+    plain, layouts = [rows[name] for name in _PLAIN], rows["layout"]
+    precisions = rows["dtype"], [step.compute_dtype for step in rows["step"]]
+    keys = zip(*plain, map(id, layouts), *precisions, strict=True)
     firsts: dict[Any, int] = {}
-    like = np.fromiter(map(firsts.setdefault, keys, itertools.count()), np.int64, len(lows))
-    distinct = list(firsts.values())
-    columns = {name: [rows[name][n] for n in distinct] for name in (*plain, "layout")}
-    layouts = columns["layout"]
-    columns |= {
-        **{name: [getattr(record, name)] * len(distinct) for name in ("attempt", "rank", "host")},
-        **{name: list(map(attrgetter(name), layouts)) for name in (*_PLACE, "dp_rank", "dp_size")},
-        "global_shape": [rows["layout"][n].global_shape or rows["shape"][n] for n in distinct],
-        "dtype": [dtype_name(rows["dtype"][n]) for n in distinct],
-        "compute_dtype": [_lowest_name(*precisions[n]) for n in distinct],
-    }
-    table = pa.Table.from_pydict(columns, pa.schema(map(SHARDS.field, columns)))
-    return dict(zip(columns, table.take(np.searchsorted(distinct, like)).columns, strict=True))
+    like = np.fromiter(map(firsts.setdefault, keys, itertools.count()), np.int64, len(layouts))
+    distinct = tuple([(*key[:-3], layouts[n], *key[-2:]) for key, n in firsts.items()])
+    table = _described(distinct, record.attempt, record.rank, record.host)
+    taken = table.take(np.searchsorted(list(firsts.values()), like))
+    return dict(zip(table.column_names, taken.columns, strict=True))
 
 
 def _numbers(cells: list[Any]) -> list[float | None]:

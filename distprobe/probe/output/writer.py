@@ -39,8 +39,9 @@ _TICK = 1.0
 # How long the last flush waits for rows that are still on the GPU.
 _LAST_PATIENCE = 5.0
 # With so many rows waiting, the writer converts them without delay.
-_BUSY_ROWS = 10_000
-_PARQUET = parquet_options(SHARDS)
+_BUSY_ROWS = 2_500
+# Arrow's own allocator would add tens of MB to the job's peak memory.
+_PARQUET = parquet_options(SHARDS) | {"memory_pool": pa.system_memory_pool()}
 
 
 def _retried(write: Callable[[], None]) -> None:
@@ -284,7 +285,7 @@ class Writer:
         def write() -> None:
             # A run that was deleted or unmounted is not made again without its run.json.
             self._folder.shards.stat()
-            table = pa.concat_tables(self._tables).combine_chunks()
+            table = pa.concat_tables(self._tables)
             table = table.replace_schema_metadata(footer(self._folder.run_id))
             # In memory first: each small write to a Python file would take the GIL from the job.
             pq.write_table(table, stream := pa.BufferOutputStream(), **_PARQUET)

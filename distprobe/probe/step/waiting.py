@@ -16,7 +16,7 @@ from distprobe.probe.output.device_budget import DeviceBudget
 
 # The most bytes that wait at once.
 MAX_WAITING_BYTES = 64 * 10**6
-# A larger tensor on the CPU is read sooner than autograd could copy it, and while it is in the cache.
+# On the CPU, a larger tensor is best read at once: autograd would copy a gradient that is held.
 _SMALL_ON_CPU = 2**14
 
 _About = TypeVar("_About")
