@@ -16,13 +16,27 @@ from tests.probe.jobs import Toy, attach, batch, shards, whole
 from tests.ranks import run_ranks
 
 
-def run_job(run_dir, steps, wrap=lambda m: m, rank=0, faults=None, first=0, scaler=None, **keys):
+def run_job(
+    run_dir,
+    steps,
+    wrap=lambda m: m,
+    rank=0,
+    faults=None,
+    first=0,
+    scaler=None,
+    root_at=None,
+    **keys,
+):
     """Returns each step's gradient norm before clipping, in float64.
 
-    `faults` has, by step, the factor by which layers.1's output goes wrong.
+    `faults` has, by step, the factor by which layers.1's output goes wrong. At step `root_at` it
+    gains the root of 0, which leaves its value alone and has an infinite derivative.
     """
     inner, norms = Toy(depth=3), []
     inner.layers[1].register_forward_hook(lambda _, __, y: y * (faults or {}).get(step, 1))
+    inner.layers[1].register_forward_hook(
+        lambda _, __, y: y + (y * 0).sqrt() if step == root_at else y
+    )
     model = wrap(inner)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
@@ -60,7 +74,8 @@ def test_an_ordinary_step_has_a_pulse_and_health_comes_by_the_schedule(tmp_path)
     for kind in ("activation", "unclipped_grad", "update", "optimizer_state"):
         assert steps_of(tmp_path, kind) == [*range(30, 40), *range(50, 54)]
     rows = {(row["kind"], row["name"]): row for row in shards(tmp_path, step=45)}
-    assert rows.keys() == {("pulse", "activation"), ("pulse", "unclipped_grad"), ("timing", "step")}
+    pulse = {("pulse", name) for name in ("activation", "activation_grad", "unclipped_grad")}
+    assert rows.keys() == {*pulse, ("timing", "step")}
     assert rows["pulse", "activation"]["numel"] == 2 * 3 * 4 * 8 * 6
     gradients = rows["pulse", "unclipped_grad"]
     assert (gradients["lr"], gradients["loss_scale"]) == (1e-3, 8)
@@ -106,6 +121,27 @@ def test_an_output_that_the_job_changes_in_place_is_never_read_changed(tmp_path,
         {step: total for step, total in enumerate(sums) if step not in lost}
     )
     assert sum("read at once" in str(warning.message) for warning in recwarn) == len(lost)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_pulse_has_the_unscaled_gradient_at_the_first_block_that_trains(tmp_path, frozen):
+    model, norms = Toy(depth=3), []
+    for module in list(model.children())[:1] + list(model.layers)[:1]:
+        module.requires_grad_(not frozen)
+
+    def watch(module, args, output):
+        output.register_hook(lambda gradient: norms.append(gradient.double().norm().item() / 8))
+
+    model.layers[int(frozen)].register_forward_hook(watch)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    with attach(model, optimizer, tmp_path, "pulse"):
+        for step in range(3):
+            scaler.scale(model(batch(step)).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    rows = shards(tmp_path, kind="pulse", name="activation_grad")
+    assert [row["l2"] for row in rows] == pytest.approx(norms, rel=1e-6)
 
 
 def test_frequent_spikes_are_rationed_and_a_nan_is_not(tmp_path, monkeypatch, capsys):
@@ -157,6 +193,7 @@ def _on_ranks(root):
     return {
         "spike": run_job(root / "spike", 20, hybrid, rank, spike),
         "nan": run_job(root / "nan", 20, ddp, rank, {17: np.nan} if rank == 3 else {}),
+        "backward": run_job(root / "backward", 20, ddp, rank, root_at=16 if rank == 1 else None),
     }
 
 
@@ -173,6 +210,10 @@ def test_an_event_on_one_rank_is_placed_and_the_norm_is_exact(tmp_path):
             (rank,),
             "layers.1",
         )
-    lines = [line for line in (tmp_path / "stderr").read_text().splitlines() if "first NaN" in line]
+    (found,) = distprobe.open_run(tmp_path / "backward").diagnose().findings
+    assert (found.rule, found.step, found.ranks) == ("non_finite", 16, (1,))
+    assert found.name.startswith("layers.1.")
+    said = (tmp_path / "stderr").read_text().splitlines()
+    lines = [line for line in said if "first NaN" in line and line.endswith("/nan")]
     assert len(lines) <= 2
     assert any("step 17, rank 3: first NaN in the output of layers.1;" in line for line in lines)

@@ -48,7 +48,11 @@ class Activations(Collector):
         self._expected = False
         # What a module returned before its tensor-parallel plan made that a plain tensor.
         self._planned_output: dict[str, tuple[Layout, Any]] = {}
+        # Each module's position in its model, and for each model the first that had a gradient.
+        self._positions: dict[str, int] = {}
+        self._first: dict[str, int] = {}
         self._on_gradient = context.errors.guarded("capture activations", self._record_gradient)
+        self._on_return = context.errors.guarded("take the pulse", self._pulse_gradient)
 
     def plan(self) -> None:
         context = self.context
@@ -58,7 +62,9 @@ class Activations(Collector):
         gradients = bool(self._chosen["activation_grad"])
         guarded = partial(context.errors.guarded, "capture activations")
         hooks: Wanted = {}
+        self._positions, self._first = {}, {}
         for key, model in context.catalog.models.items():
+            self._positions |= {name: position for position, name in enumerate(model.modules)}
             for name in _with_twins(model, set(chosen.intersection(model.modules))):
                 module = model.modules[name]
                 listener = guarded(partial(self._ran, key, name, module_type(module)))
@@ -122,11 +128,27 @@ class Activations(Collector):
             # Compiled code reuses its results' memory. Inside a block, tensor parallelism reduces
             # outputs in place, which leaves no trace in their version counters.
             context.pulse.outputs(items, may_wait=not call.compiled and name in model.blocks)
-        if "activation_grad" in wanted and not call.compiled:
-            for (_, tensor), item in zip(tensors, items, strict=True):
-                if tensor.requires_grad:
-                    callback = partial(self._on_gradient, item._replace(tensor=None), key)
-                    self._handles += on_gradient(tensor, callback, alone=len(items) == 1)
+        for (_, tensor), item in zip(tensors, items, strict=True):
+            if call.compiled or not tensor.requires_grad:
+                continue
+            listeners = [self._on_gradient] if "activation_grad" in wanted else []
+            if "pulse" in wanted and self._is_first(key, name):
+                listeners.append(self._on_return)
+            for listener in listeners:
+                callback = partial(listener, item._replace(tensor=None), key)
+                self._handles += on_gradient(tensor, callback, alone=len(items) == 1)
+
+    def _is_first(self, key: str, name: str) -> bool:
+        """Whether no module before this one has been seen to need a gradient."""
+        position = self._positions[name]
+        first = self._first[key] = min(self._first.get(key, position), position)
+        return position == first
+
+    def _pulse_gradient(self, item: Item, key: str, gradient: Tensor) -> None:
+        scale = self.context.clock.loss_scale
+        self.context.pulse.output_gradient(
+            item._replace(tensor=local_values(gradient), scale=scale)
+        )
 
     def _record_gradient(self, item: Item, key: str, gradient: Tensor) -> None:
         context = self.context

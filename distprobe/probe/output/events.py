@@ -10,7 +10,7 @@ import numpy as np
 
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.output.rows import Batch, Rows
-from distprobe.probe.output.samples import OPTIONS, Sample, rms_of
+from distprobe.probe.output.samples import OPTIONS, RETURNED, Sample, rms_of
 from distprobe.stats import Readings, accumulator
 
 # The steps that are written before an event, as many as the `spike` rule looks at, and after it.
@@ -50,6 +50,8 @@ class Events:
         """Returns the tensors' rows that are to be written, and whether this sample is an event."""
         number, accumulators = sample.step.number, sample.readings.accumulators()
         self._pooled.append(pooled := sample.pool(accumulators, self._rows))
+        if sample.kind == RETURNED:
+            return [], False
         with np.errstate(all="ignore"):
             if sample.kind == "activation":
                 broke, spiked = self._judge_outputs(sample, accumulators)

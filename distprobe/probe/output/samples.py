@@ -14,6 +14,8 @@ from distprobe.stats import Readings, StatsOptions, accumulator
 from distprobe.stats.transfer import HostCopy
 
 KIND = "pulse"
+# The kind of the gradients that have come back to the first block. They are only ever pooled.
+RETURNED = "activation_grad"
 OPTIONS = StatsOptions(histogram=False, sketch=0)
 # The slots of a pulse row whose gradients do not merge to their exact norm.
 UNPLACED, PARTIAL = "unplaced", "partial"

@@ -19,7 +19,7 @@ from distprobe.probe.model.optimizers import inner_optimizers, setting
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import Recorder, quietly
 from distprobe.probe.output.rows import Item
-from distprobe.probe.output.samples import KIND, OPTIONS, Described, Sample, Tensors
+from distprobe.probe.output.samples import KIND, OPTIONS, RETURNED, Described, Sample, Tensors
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock
 from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
@@ -61,6 +61,9 @@ class Pulse:
         self._outputs: list[Described] = []
         self._meter = Meter(OPTIONS)
         self._incomplete = False
+        # The same for the gradients of the first block's outputs.
+        self._returned: list[Described] = []
+        self._returned_meter = Meter(OPTIONS)
         # By the id of the optimizer, the unclipped gradients that its next step will apply.
         self._unclipped: dict[int, Sample | None] = {}
         # The backward passes of this step, and of the one before.
@@ -93,6 +96,14 @@ class Pulse:
             "one before it was read; from now on each is read at once",
         )
 
+    def output_gradient(self, item: Item) -> None:
+        """The end of the rank's own backward pass, which no other rank's NaN has reached yet."""
+        name, tensor, layout, slot, kind, scale, *_ = item
+        if tensor is not None and KIND in self._clock.kinds:
+            with quietly():
+                self._returned_meter.add([Piece(tensor, None, scale)])
+            self._returned.append(Described(name, slot, kind, tensor.dtype, tensor.shape, layout))
+
     def backward_starts(self) -> None:
         self._waiting.flush()
 
@@ -103,6 +114,11 @@ class Pulse:
             step = self._clock.step
             self._submit(Sample(step, "activation", time.time(), Tensors(outputs), readings))
         self._incomplete = False
+        if returned := self._returned:
+            self._returned, readings = [], self._returned_meter.take()
+            self._submit(
+                Sample(self._clock.step, RETURNED, time.time(), Tensors(returned), readings)
+            )
 
     def _submit(self, sample: Sample) -> None:
         sample.has_rows = sample.kind in self._clock.kinds

@@ -80,7 +80,7 @@ def test_no_hook_waits_and_late_rows_are_right(gpu, tmp_path, keys):
                 assert (row["loss_scale"], row["lr"]) == (64 << step, 0.125)
 
 
-def test_the_pulse_takes_three_launches_a_step_and_waits_for_nothing(gpu, tmp_path):
+def test_the_pulse_takes_four_launches_a_step_and_waits_for_nothing(gpu, tmp_path):
     model = Toy(depth=4)
     optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(2.0**-10))
     scaler, norms = torch.amp.GradScaler("cpu", init_scale=64), []
@@ -92,8 +92,8 @@ def test_the_pulse_takes_three_launches_a_step_and_waits_for_nothing(gpu, tmp_pa
             scaler.update()
             norms.append(torch.cat([g.flatten() for g in gradients(model).values()]).norm().item())
             optimizer.zero_grad()
-        # The outputs, the gradients and the loss.
-        assert gpu.n_launches - before == 3
+        # The outputs, the first output's gradient, the weights' gradients and the loss.
+        assert gpu.n_launches - before == 4
         flushed(probe)
         gpu.keep_up()
     rows = shards(tmp_path, kind="pulse", name="unclipped_grad")

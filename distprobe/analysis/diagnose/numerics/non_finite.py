@@ -57,7 +57,14 @@ def _stuck_from(context: RuleContext, limits: Limits) -> int | None:
     return streak[-1]["step"] if stuck else None
 
 
-def _evidence(context: RuleContext, first: Row, later: list[Row]) -> Iterator[str]:
+def _before_reduction(context: RuleContext, first: Row) -> list[int]:
+    """The ranks whose own backward pass was non-finite, unless that is so on all of them."""
+    if not (first["is_reduced_grad"] and context.has_shards):
+        return []
+    return [row["rank"] for row in context.rows("numerics/own_backward", first)]
+
+
+def _evidence(context: RuleContext, first: Row, later: list[Row], own: list[int]) -> Iterator[str]:
     counts = [
         f"{first[key]:,} {word}" for key, word in (("n_nan", "NaN"), ("n_inf", "Inf")) if first[key]
     ]
@@ -72,7 +79,9 @@ def _evidence(context: RuleContext, first: Row, later: list[Row]) -> Iterator[st
     if later and later[0]["rank"] is not None:
         ranks = numbered("rank", (row["rank"] for row in later))
         yield f"it reached {ranks} later, first in {tensor(later[0])}"
-    if first["is_reduced_grad"] and "local_grad" not in context.kinds:
+    if own:
+        yield "the reduction spread it from there: the other ranks' own backward passes were finite"
+    elif first["is_reduced_grad"] and "local_grad" not in context.kinds:
         yield "reduction and clipping spread it; the local_grads probe would show where it began"
     if first["is_grad"] and first["loss_scale"] is not None:
         yield "this is no ordinary overflow: the loss scaler did not get rid of it"
@@ -90,7 +99,8 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     if not rows:
         return
     first, key = rows[0], ("kind", "name", "slot", "first_rank", "call")
-    ranks = [row["rank"] for row in rows if all(row[k] == first[k] for k in key)]
+    makers = _before_reduction(context, first)
+    ranks = makers or [row["rank"] for row in rows if all(row[k] == first[k] for k in key)]
     later = [row for row in rows if any(row[k] != first[k] for k in key)]
     piped = first["kind"] == "input" and first["first_rank"] > 0
     table, rank = ("latest_shards", "rank") if context.has_shards else ("latest", "worst_rank")
@@ -102,7 +112,7 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         first,
         "error" if first["serious"] else "warning",
         f"first {value} in {tensor(first)}{where}",
-        *_evidence(context, first, later),
+        *_evidence(context, first, later, makers),
         sample.evidence if first["serious"] and not first["is_grad"] else "",
         ranks=ranks,
         causes=_PIPED if piped else _CAUSES.get(first["kind"], ()),
