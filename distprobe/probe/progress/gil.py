@@ -1,72 +1,100 @@
 """Writes the stacks when native code holds the GIL, so that no Python thread can.
 
-A POSIX timer signals the watchdog's thread unless that keeps putting it off, and faulthandler's
-handler, which is written in C, writes the stacks. `faulthandler.dump_traceback_later` would do the
-same, but there is only one of it, the job may be using it, and it hangs a forked child's exit.
+A thread of native code counts down, unless the watchdog keeps putting it off, and then signals
+itself. faulthandler's handler, which is written in C, writes the stacks.
+
+That handler crashes the process if it walks the frames of a thread that is running. A timer would
+ring just as a suspended job resumes, so the thread counts its own naps instead, and a suspension
+of any length is one nap. For the same reason `faulthandler.dump_traceback_later` will not do.
 """
 
 import ctypes
 import faulthandler
+import math
 import os
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-_SIGEV_THREAD_ID = 4
-_CLOCK_MONOTONIC = 1
+# The naps that are left are positive. At 0 the alarm is off.
+_RUNG, _CLOSED = -1, -2
+_COUNT_DOWN = f"""
+declare i32 @usleep(i32)
+declare i32 @raise(i32)
+
+define void @count_down(i64* %left, i32 %microseconds, i32 %signal) {{
+start:
+  br label %nap
+nap:
+  call i32 @usleep(i32 %microseconds)
+  %naps = load atomic i64, i64* %left seq_cst, align 8
+  switch i64 %naps, label %count [
+    i64 0, label %nap  i64 {_RUNG}, label %nap  i64 {_CLOSED}, label %end  i64 1, label %last
+  ]
+count:
+  %fewer = sub i64 %naps, 1
+  cmpxchg i64* %left, i64 %naps, i64 %fewer seq_cst seq_cst
+  br label %nap
+last:
+  %exchange = cmpxchg i64* %left, i64 1, i64 {_RUNG} seq_cst seq_cst
+  %is_due = extractvalue {{i64, i1}} %exchange, 1
+  br i1 %is_due, label %ring, label %nap
+ring:
+  call i32 @raise(i32 %signal)
+  br label %nap
+end:
+  ret void
+}}
+"""
 # The signals of this process's open alarms.
 _taken: set[int] = set()
 
 
-class _SignalEvent(ctypes.Structure):
-    """Linux's `struct sigevent`."""
+@cache
+def count_down() -> Callable[..., None]:
+    """The thread's function. Compile it on the job's thread, which cannot then fork meanwhile."""
+    import llvmlite.binding as llvm
 
-    _fields_ = (
-        ("value", ctypes.c_void_p),
-        ("signal", ctypes.c_int),
-        ("notify", ctypes.c_int),
-        ("thread", ctypes.c_int),
-        ("padding", ctypes.c_int * 12),
-    )
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_COUNT_DOWN), machine)
+    engine.finalize_object()
+    address = engine.get_function_address("count_down")
+    # The code is never freed, since a thread may still be in it while Python exits.
+    engine.detach()
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint, ctypes.c_int)(address)
 
 
 class GilAlarm:
-    """For Linux. Only the thread that makes it may use it, and only that thread is signalled."""
+    """For Linux. Only one thread may use it, and none of the job's is signalled."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        # The calls return at once, so they keep the GIL rather than wait to get it back.
-        self._library = ctypes.PyDLL("librt.so.1", use_errno=True)
+    def __init__(self, path: Path, count_down: Callable[..., None], nap: float) -> None:
+        self._path, self._nap = path, nap
         numbers = range(signal.SIGRTMAX - 4, signal.SIGRTMIN, -1)
         free = (n for n in numbers if signal.getsignal(n) == signal.SIG_DFL and n not in _taken)
-        self._signal, self._timer = next(free), ctypes.c_void_p()
+        self._signal, self._left = next(free), ctypes.c_int64(0)
         path.parent.mkdir(exist_ok=True)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        event = _SignalEvent(None, self._signal, _SIGEV_THREAD_ID, threading.get_native_id())
-        arguments = _CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._timer)
-        if self._library.timer_create(*arguments):
-            os.close(self._file)
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         _taken.add(self._signal)
         # Python drops faulthandler's handlers as it exits, and a late signal must not kill it.
-        self._library.signal(self._signal, ctypes.c_void_p(signal.SIG_IGN))
+        ctypes.PyDLL(None).signal(self._signal, ctypes.c_void_p(signal.SIG_IGN))
         faulthandler.register(self._signal, self._file, all_threads=True)
-        self._armed = False
+        arguments = ctypes.byref(self._left), int(nap * 1e6), self._signal
+        threading.Thread(None, count_down, "distprobe-gil", arguments, daemon=True).start()
 
     def put_off(self, seconds: float) -> None:
         """Ring after `seconds` unless this is called again. 0 turns the alarm off."""
-        # Two `struct timespec`: the interval, and the time that is left.
-        times, before = (ctypes.c_long * 4)(), (ctypes.c_long * 4)()
-        times[2], times[3] = int(seconds), int(seconds % 1 * 1e9)
-        self._library.timer_settime(self._timer, 0, times, before)
-        if self._armed and not any(before):
-            # It has rung, and the GIL is free again.
+        if self._left.value == _RUNG:
+            # The GIL is free again.
             os.ftruncate(self._file, 0)
-        self._armed = seconds > 0
+        self._left.value = math.ceil(seconds / self._nap)
 
     def close(self) -> None:
-        self._library.timer_delete(self._timer)
+        self._left.value = _CLOSED
         faulthandler.unregister(self._signal)
         _taken.discard(self._signal)
         os.close(self._file)

@@ -15,7 +15,7 @@ from distprobe.probe.graph_capture import CAPTURE
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.termination import before_termination
 from distprobe.probe.progress import stacks
-from distprobe.probe.progress.gil import GilAlarm
+from distprobe.probe.progress.gil import GilAlarm, count_down
 from distprobe.probe.progress.position import Position
 from distprobe.probe.progress.snapshot import Snapshots, usual_step
 
@@ -48,6 +48,7 @@ class Watchdog:
         self.sampled: Callable[[str, str], None] | None = None
         self._tick = min(_TICK, seconds / 16)
         self._alarm: GilAlarm | None = None
+        self._count_down = output.errors.guarded("watch for a held GIL", count_down)()
         self._dumps: list[Dump] = []
         # The value of `position.moved` that the places are about, and that of the last dump.
         self._moved, self._dumped = position.moved, float("nan")
@@ -74,7 +75,7 @@ class Watchdog:
 
     def _run(self) -> None:
         # A probe that is open for less than a tick touches no file.
-        if not self._stopping.wait(self._tick) and sys.platform == "linux":
+        if not self._stopping.wait(self._tick) and self._count_down and sys.platform == "linux":
             self._attempt("watch for a held GIL", self._make_alarm)
         while not self._stopping.is_set():
             self._attempt("watch for a stall", self._look)
@@ -94,11 +95,11 @@ class Watchdog:
             self._errors.report_later(doing, error)
 
     def _make_alarm(self) -> None:
-        self._alarm = GilAlarm(self._gil_path)
+        self._alarm = GilAlarm(self._gil_path, self._count_down, self._tick)
 
     def _set_alarm(self, on: bool) -> None:
         if self._alarm is not None:
-            self._alarm.put_off(min(GIL_SECONDS, self._seconds) + self._tick if on else 0)
+            self._alarm.put_off(min(GIL_SECONDS, self._seconds) + 2 * self._tick if on else 0)
 
     def _look(self) -> None:
         self._set_alarm(True)
