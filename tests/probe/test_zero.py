@@ -5,6 +5,7 @@ import itertools
 import math
 import weakref
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -225,6 +226,16 @@ def test_the_ranks_local_gradients_add_up_to_the_reduced_one(root, results, stag
     for name, gradient in reduced.items():
         sketches = [torch.tensor(term["sketch"]) for term in terms if term["name"] == name]
         assert_sketches(sum(sketches) / 2, gradient)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.precision == "fp16"], ids=str)
+def test_gradients_that_backward_makes_in_fp16_are_those_of_fp32(root, results, case):
+    exact = summary(root / str(replace(case, precision="fp32", variant="")))
+    rows = summary(root / str(case))
+    keys = [key for key in exact if key[0] == 0 and key[1] in ("local_grad", "activation_grad")]
+    assert len({key[1] for key in keys}) == 2
+    for key in keys:
+        assert rows[key]["l2"] == pytest.approx(exact[key]["l2"], rel=0.02), key
 
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS[1:])

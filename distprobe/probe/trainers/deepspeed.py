@@ -5,7 +5,7 @@ overflow, so the engine's step is what counts.
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,17 @@ def _loss_scale(engine: Any) -> float | None:
     return float(getattr(engine.optimizer, "loss_scale", None) or engine.optimizer.cur_scale)
 
 
+def _backward_scale(engine: Any) -> float | None:
+    """The scale that a backward pass carries.
+
+    Releases with `engine.scale` apply it only for ZeRO's optimizers. The others divide by it all
+    the same.
+    """
+    scale = _loss_scale(engine)
+    left_out = hasattr(engine, "scale") and not hasattr(engine.optimizer, "scale_if_loss")
+    return 1.0 if scale and left_out else scale
+
+
 def _storage(reference: "weakref.ref[Any]", optimizer: Any) -> Storage:
     wrapper = reference()
     if wrapper is optimizer:
@@ -50,11 +61,11 @@ class DeepSpeed(Adapter):
             f"{_ENGINE}._take_model_step": self._step,
         }
 
-    def _announce(self, engine: Any) -> None:
+    def _announce(self, engine: Any, scale_of: Callable[[Any], float | None]) -> None:
         if not _trains(engine):
             return
         wrapper = engine.optimizer
-        self.events.step_comes(engine.module, engine.global_steps, _loss_scale(engine))
+        self.events.step_comes(engine.module, engine.global_steps, scale_of(engine))
         self.events.keeps(
             engine.module, innermost(wrapper), partial(_storage, weakref.ref(wrapper))
         )
@@ -67,18 +78,18 @@ class DeepSpeed(Adapter):
             )
 
     def _forward(self, engine: Any, /, *_: Any, **__: Any) -> Watching:
-        self._announce(engine)
+        self._announce(engine, _backward_scale)
         yield
 
     def _backward(
         self, engine: Any, loss: Any, retain_graph: Any = None, scale_wrt_gas: Any = True, **_: Any
     ) -> Watching:
-        self._announce(engine)
+        self._announce(engine, _backward_scale)
         self.events.loss(engine.module, loss, self.source, summed=not scale_wrt_gas)
         yield
 
     def _step(self, engine: Any, *_: Any, **__: Any) -> Watching:
-        self._announce(engine)
+        self._announce(engine, _loss_scale)
         # For a script that calls `loss.backward()` itself.
         self.events.backwards_are_averaged()
         optimizer = innermost(engine.optimizer)
