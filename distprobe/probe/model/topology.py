@@ -1,6 +1,5 @@
 """Which ranks hold a model with this one: its pipeline stage, data- and tensor-parallel groups."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from distprobe.format.patterns import Pattern, parse_patterns
 from distprobe.probe.launch import Launch
 from distprobe.probe.model.groups import Group, parse_first_rank, parse_group, ranks_of
 from distprobe.probe.model.layouts import Layout, is_dtensor
+from distprobe.probe.model.megatron import parallel_state
 from distprobe.probe.torch_private import Fsdp1Parameter, Fsdp2Parameter
 
 
@@ -62,8 +62,7 @@ def parse_declared(dp: Any, tp: Any, shard_dims: Any, first_rank: Any, launch: L
 
 
 def _megatron_groups() -> tuple[Group | None, Group | None]:
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not state.model_parallel_is_initialized():
+    if (state := parallel_state()) is None:
         return None, None
     dp = state.get_data_parallel_group(with_context_parallel=True)
     return ranks_of(dp), ranks_of(state.get_tensor_model_parallel_group())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distprobe.format.errors import ConfigError
 from distprobe.probe import torch_private
-from distprobe.probe.model import zero
+from distprobe.probe.model import megatron, zero
 from distprobe.probe.model.layouts import (
     FlatRange,
     Layout,
@@ -121,9 +121,10 @@ class Weight:
     def place_local(self, gradient: Tensor, reduce_scale: float | None) -> Placed:
         """This rank's unreduced gradient, hashed at its place in the whole parameter."""
         topology = self.topology
+        split = topology.tp_size > 1 or megatron.is_expert(self.held())
         if is_dtensor(gradient):
             layout = dtensor_layout(gradient, topology.local)
-        elif self.fsdp is None and topology.tp_size > 1 and self.layout.region is not None:
+        elif self.fsdp is None and split and self.layout.region is not None:
             layout = changed(self.layout, n_replicas=1)
         else:
             layout = topology.local.whole(topology.tp_size)
@@ -178,8 +179,8 @@ def parameter_layout(
     held = weight.held()
     if zero.is_partitioned(held):
         return zero.partition_layout(held, topology.local)
-    # Megatron marks experts, which differ between data-parallel ranks, with allreduce=False.
-    synced = synced and getattr(held, "allreduce", True)
+    if megatron.is_expert(held) and not is_dtensor(held):
+        return megatron.expert_layout(held, topology.local)
     if topology.size is None or not (synced or topology.size == topology.tp_size):
         return topology.local
     if topology.tp_size > 1 and not is_dtensor(held):

@@ -145,8 +145,9 @@ def _over_ranks(chain, parameter, case, read):
     for member in chain.chained_optimizers:
         if not case.distributed:
             master = getattr(parameter, "main_param", parameter)
-            return read(member, master, slice(None)).float().view(parameter.shape).clone()
-        if any(parameter in buffer.param_index_map for buffer in member.buffers):
+            if any(master is own for own in member.get_parameters()):
+                return read(member, master, slice(None)).float().view(parameter.shape).clone()
+        elif any(parameter in buffer.param_index_map for buffer in member.buffers):
             # Adding -0.0 changes no value, not even the sign of a gradient that underflowed.
             total = torch.full((parameter.numel(),), -0.0)
             if parameter in member.model_param_gbuf_map:
@@ -158,7 +159,7 @@ def _over_ranks(chain, parameter, case, read):
 
 
 def _whole(chain, gpt, case, read):
-    """Each parameter's `read(parameter, member, master, slice)`, over data and tensor ranks."""
+    """Each parameter's `read(parameter, member, master, slice)`, over all of its ranks."""
     from megatron.core import parallel_state
 
     found = {}
@@ -169,6 +170,11 @@ def _whole(chain, gpt, case, read):
             dist.all_gather(parts, own, group=parallel_state.get_tensor_model_parallel_group())
             pieces = [part.chunk(p.partition_stride, p.partition_dim) for part in parts]
             found[name] = torch.cat(sum(zip(*pieces, strict=True), ()), p.partition_dim)
+        if ".experts." in name:
+            parts = [torch.empty_like(found[name]) for _ in range(case.expert)]
+            experts = parallel_state.get_expert_model_parallel_group()
+            dist.all_gather(parts, found[name], group=experts)
+            found[name] = torch.cat(parts)
     return found
 
 

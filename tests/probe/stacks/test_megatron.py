@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import distprobe
-from tests.probe.jobs import assert_describes, summary
+from tests.probe.jobs import summary
 from tests.probe.stacks import megatron_jobs
 from tests.probe.stacks.checks import assert_gathered, norm_of
 from tests.probe.stacks.megatron_jobs import SKIPPED, STEPS, Case
@@ -24,6 +24,8 @@ CASES = {
     "per-token": Case(per_token=True),
     "sequence": Case(tensor=2, sequence=True),
     "experts": Case(expert=2, n_experts=4),
+    "copied-experts": Case(4, accumulation=1, distributed=False, expert=2, n_experts=2),
+    "split-experts": Case(4, accumulation=1, tensor=2, sequence=True, expert=2, n_experts=2),
     "tensor-and-data": Case(4, tensor=2, overlap=True),
     "pipeline-and-data": Case(4, "fp16", pipeline=2),
 }
@@ -107,13 +109,16 @@ def test_the_summary_describes_the_gathered_tensors(root, results, name):
                     continue
                 row = rows[step, kind, key, slot, rank]
                 assert row["complete"] and row["replicas_agree"] is not False
-                if "experts" in key:
-                    assert_describes(row, *(r[step]["tensors"][kind, slot][key] for r in by_rank))
-                else:
-                    assert_gathered(row, tensor)
+                assert_gathered(row, tensor)
 
 
-@pytest.mark.parametrize("name", ["overlap", "experts", "tensor-and-data", "pipeline-and-data"])
+def test_copies_of_an_expert_are_compared_as_replicas(root, results):
+    rows = summary(root / "copied-experts")
+    experts = [row for key, row in rows.items() if key[1] == "param" and ".experts." in key[2]]
+    assert experts and {row["replicas_agree"] for row in experts} == {True}
+
+
+@pytest.mark.parametrize("name", ["overlap", *(n for n in CASES if "experts" in n or "data" in n)])
 def test_a_healthy_job_has_no_error(root, results, name):
     findings = distprobe.open_run(root / name).diagnose().findings
     assert [finding.message for finding in findings if finding.severity == "error"] == []
