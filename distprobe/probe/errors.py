@@ -114,7 +114,7 @@ class ErrorReporter:
         """
 
         def hook(*args: Any) -> Any:
-            if CAPTURE.graphs:
+            if CAPTURE.graphs or CAPTURE.inferring_shapes:
                 CAPTURE.missed.add(doing)
                 return None
             try:

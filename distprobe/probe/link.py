@@ -54,7 +54,7 @@ class TrainerLink:
 
     def guarded(self, doing: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def hook(*args: Any) -> Any:
-            if CAPTURE.graphs:
+            if CAPTURE.graphs or CAPTURE.inferring_shapes:
                 CAPTURE.missed.add(doing)
                 return None
             try:

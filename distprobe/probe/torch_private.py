@@ -464,11 +464,6 @@ def callers() -> list[Any]:
     return found
 
 
-def in_shape_inference() -> bool:
-    """Whether a pipeline stage is running its model on dummy data."""
-    return called_from("_shape_inference", "_forward_metadata_inference")
-
-
 def in_state_initialisation() -> bool:
     """Whether distributed checkpointing is stepping an optimizer just to create its state."""
     return called_from("_init_optim_state")

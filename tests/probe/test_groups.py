@@ -88,9 +88,14 @@ def pipeline(name, run_dir):
     probe = run_dir and attach(model, optimizer, run_dir, exclude=exclude)
     for _ in range(2):
         inputs = [pipeline_batch(dp_rank)] if 0 in indices else []
-        schedule.step(*inputs, target=torch.zeros(8, WIDTH) if count - 1 in indices else None)
+        target = torch.zeros(8, WIDTH) if count - 1 in indices else None
+        schedule.step(*inputs, target=target)
         optimizer.step()
         optimizer.zero_grad()
+        if name == "gpipe":
+            # After this the stages infer their shapes again.
+            with torch.no_grad():
+                schedule.eval(*inputs, target=target)
     if probe:
         probe.close()
     return [getattr(p, "to_local", p.detach)().detach().numpy().tobytes() for p in parameters]
@@ -217,10 +222,11 @@ def test_pipeline_stages_stay_apart_and_match_the_unsplit_model(jobs, name, plac
             row = rows[0, kind, f"{prefix}0.up.weight", "", first_rank]
             assert row["layout"] == "global" and row["complete"]
             assert_sketches(row["sketch"], stage[0].up.weight.grad)
-        # Four micro-batches, and not the forward that infers shapes.
+        # Four micro-batches, and not the passes that infer shapes.
         for step in range(2):
             row = rows[step, "activation", f"{prefix}0", "", first_rank]
             assert (row["n_calls"], row["numel"]) == (4, inputs.numel())
+            assert rows[step, "local_grad", f"{prefix}0.up.weight", "", first_rank]["n_calls"] == 4
 
 
 def test_a_stage_records_a_pattern_that_only_another_matches(jobs):

@@ -114,8 +114,7 @@ class Progress:
         if call.grad_enabled and (model.training or key not in self._seen_training):
             first = min(catalog.trained - catalog.resting, default=key)
             if timing and outermost and key == first:
-                if self._clock.n_ended or not torch_private.in_shape_inference():
-                    timing.count(found())
+                timing.count(found())
             self._enter("forward")
         elif timing and timing.timeline and key in catalog.trained:
             timing.timeline.evaluation_starts()

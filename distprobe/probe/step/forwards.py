@@ -125,8 +125,6 @@ class ForwardTracker:
             return not trained and (bool(catalog.optimizers) or key not in self._seen_with_grad)
         if not self._clock.n_ended:
             catalog.refresh()
-            if catalog.models[key].stage is not None and torch_private.in_shape_inference():
-                return False
         if model.training:
             self._seen_training.add(key)
         elif key in self._seen_training and key in catalog.trained:

@@ -1,15 +1,34 @@
 """The schedules of `torch.distributed.pipelining`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from distprobe.probe.graph_capture import CAPTURE
+from distprobe.probe.patching import patch_on_import
+from distprobe.probe.step.events import TrainerEvents
 from distprobe.probe.trainers.adapter import Adapter, Target, Watcher, Watching
 
 _PACKAGE = "torch.distributed.pipelining"
 
 
+def _unwatched(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before, CAPTURE.inferring_shapes = CAPTURE.inferring_shapes, True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        CAPTURE.inferring_shapes = before
+
+
 class Pipelining(Adapter):
     name = "pipelining"
+
+    def __init__(self, events: TrainerEvents, rank: int) -> None:
+        super().__init__(events, rank)
+        # These run the model, and the loss with its backward pass, on dummy data. They do so again
+        # after each evaluation.
+        for name in ("_prepare_forward_infra", "_prepare_backward_infra"):
+            target = f"{_PACKAGE}.stage:PipelineStage.{name}"
+            self.installed.callback(patch_on_import(target, _unwatched, self._missing))
 
     def watchers(self) -> Mapping[Target, Watcher]:
         return {
