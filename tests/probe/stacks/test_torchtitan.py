@@ -2,13 +2,15 @@
 
 import gc
 import importlib
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import distprobe
-from tests.probe.jobs import assert_describes, shards, summary
+from tests.probe.jobs import Toy, assert_describes, attach, batch, shards, summary
 from tests.probe.stacks import titan_jobs
 from tests.probe.stacks.checks import norm_of
 from tests.probe.stacks.titan_jobs import STEPS, Case
@@ -78,3 +80,28 @@ def test_experts_are_shards_and_no_rank_is_accused(root, results, name):
     assert experts and {(row["layout"], row["n_shards"]) for row in experts} == {("global", 2)}
     findings = distprobe.open_run(root / name).diagnose().findings
     assert [finding.message for finding in findings if finding.severity == "error"] == []
+
+
+def test_a_release_with_no_engine_has_its_steps_and_counts_a_chunked_loss_once(
+    tmp_path, monkeypatch
+):
+    class Trainer:
+        """Stands in for that of a release that cannot be installed beside the other."""
+
+        model_parts, parallel_dims = (Toy(),), SimpleNamespace(pp_enabled=False)
+
+        def forward_backward_step(self, x):
+            hidden = self.model_parts[0](x)
+            chunk = hidden.detach().requires_grad_()
+            (loss := chunk.square().mean()).backward()
+            (hidden * chunk.grad).sum().backward()
+            return loss
+
+    monkeypatch.setitem(sys.modules, "torchtitan.trainer", module := ModuleType("trainer"))
+    module.Trainer, trainer, printed = Trainer, Trainer(), {}
+    optimizer = torch.optim.SGD(trainer.model_parts[0].parameters(), 0.1)
+    with attach(*trainer.model_parts, optimizer, tmp_path, "grads"):
+        for trainer.step in (11, 12):
+            printed[trainer.step - 1] = trainer.forward_backward_step(batch(0)).item()
+            optimizer.step()
+    assert {row["step"]: row["mean"] for row in shards(tmp_path, name="loss")} == printed
