@@ -88,6 +88,15 @@ def test_a_checkpoint_never_seen_or_damaged_is_null_with_a_note(run):
     assert len(notes) == 2
 
 
+def test_a_square_matrix_counts_as_transposed_only_beside_others_that_are(run):
+    live = {"a.weight": torch.rand(3, 3), "b.weight": torch.rand(3, 5)}
+    turned = {name: tensor.T.contiguous() for name, tensor in live.items()}
+    save_file(turned, file := run.root / "ckpt/model.safetensors")
+    assert verdicts(run, live) == {True: set(live)}
+    save_file(live | {"a.weight": turned["a.weight"]}, file)
+    assert verdicts(run, live) == {True: {"b.weight"}, False: {"a.weight"}}
+
+
 def test_each_null_has_its_reason(run):
     live = weights()
     on_disk = {**live, "stray": torch.rand(3), "layers.0.fc.bias": live["layers.0.fc.bias"].half()}

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,13 +17,14 @@ from distprobe.checkpoint.formats.stored import (
     PiecePosition,
     Shape,
     StoredTensor,
+    ZeroIndex,
     as_shape,
     in_one_block,
     item_size,
     span,
     whole_number,
 )
-from distprobe.checkpoint.problems import corrupt
+from distprobe.checkpoint.problems import Unreadable, corrupt
 
 MAX_DEPTH = 200
 MAX_KEY = 4096
@@ -256,8 +258,24 @@ def _number_as_tensor(value: Any) -> Any:
     return value
 
 
+def _zero_index(root: Any) -> ZeroIndex | None:
+    def shapes(listed: Any) -> dict[str, Shape]:
+        return {name: as_shape(shape) for name, shape in (listed or {}).items()}
+
+    match root:
+        case {"param_shapes": list(groups), "shared_params": dict(tied)}:
+            # Another program may use these keys for something else.
+            with suppress(AttributeError, Unreadable):
+                # One dict that is listed many times must not be copied as often.
+                if len(set(map(id, groups))) == len(groups):
+                    frozen = shapes(root.get("frozen_param_shapes"))
+                    names = {name: to for name, to in tied.items() if isinstance(to, str)}
+                    return ZeroIndex(list(map(shapes, groups)), frozen, names)
+    return None
+
+
 def find_tensors(root: Any, locate: Callable[[Placeholder], tuple[str, FileSection]]) -> ParsedFile:
     """The tensors under `root`. `locate` gives a storage's dtype and bytes."""
     finder = _TensorFinder(locate)
     tensors = list(_flat(finder.tensors(root)))
-    return replace(finder.parsed, tensors=tensors)
+    return replace(finder.parsed, tensors=tensors, zero_index=_zero_index(root))

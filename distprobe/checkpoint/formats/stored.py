@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,14 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
+    def transposed(self) -> "StoredTensor":
+        """The same bytes, read with the dimensions in reverse order."""
+        blocks = tuple(
+            Block(b.source, b.offset, b.shape[::-1], b.strides[::-1], b.origin[::-1])
+            for b in self.blocks
+        )
+        return replace(self, shape=self.shape[::-1], blocks=blocks)
+
     @property
     def identity(self) -> tuple[Any, ...]:
         """Equal for tied tensors, which are the same bytes under two names."""
@@ -103,6 +111,17 @@ class Checksum:
     crc: int
 
 
+@dataclass(frozen=True)
+class ZeroIndex:
+    """What a model's file of DeepSpeed's says of the parameters that lie flattened elsewhere."""
+
+    # For each of the optimizer's flat tensors, the shapes of its parameters in their order.
+    trained: list[dict[str, Shape]]
+    frozen: dict[str, Shape]
+    # For each further name of a parameter, its first.
+    tied: dict[str, str]
+
+
 @dataclass
 class ParsedFile:
     """What a reader found in one file."""
@@ -116,6 +135,7 @@ class ParsedFile:
     unread: list[tuple[str, str]] = field(default_factory=list)
     # The format, if the content showed a more exact one than the reader's.
     format: str | None = None
+    zero_index: ZeroIndex | None = None
 
     @contextmanager
     def skipping_unsupported(self, name: str) -> Iterator[None]:

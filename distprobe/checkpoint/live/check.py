@@ -8,17 +8,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
-from distprobe.checkpoint.live.content import FingerprintAt
+from distprobe.checkpoint.live.exports import Form, as_held
 from distprobe.checkpoint.live.held import FirstSteps, Live, live_tensors
 from distprobe.checkpoint.live.saves import Save, find_saves
-from distprobe.checkpoint.live.verdicts import judge_tensors
+from distprobe.checkpoint.live.verdicts import Verdict, judge_tensors
 from distprobe.checkpoint.manifest.hashing import hash_checkpoint
 from distprobe.checkpoint.manifest.records import (
     CheckpointRecord,
@@ -139,20 +140,25 @@ def _was_pruned(record: CheckpointRecord, earlier: list[_Row]) -> bool:
     return bool(earlier) and not (record.tensors or record.problems or remaining)
 
 
-def _fingerprints_at(contents: Contents, record: CheckpointRecord) -> FingerprintAt:
-    stored = {(tensor.part, tensor.name): tensor for tensor in contents.tensors}
+def _judge(
+    contents: Contents, record: CheckpointRecord, live: Live
+) -> tuple[list[Verdict], set[str]]:
+    """`judge_tensors`, with the means to read a tensor again in another form or place."""
+    named = {(tensor.part, tensor.name): tensor for tensor in contents.tensors}
     options = StatsOptions(histogram=False, sketch=0)
 
-    @cache
-    def fingerprint_at(number: int, start: int) -> int:
-        tensor, total = record.tensors[number], 0
-        for chunk in chunks(stored[tensor.part, tensor.name]):
+    def fingerprint(number: int, start: int, form: Form | None) -> int:
+        stored, total = named[record.tensors[number].part, record.tensors[number].name], 0
+        for chunk in chunks(stored.transposed() if form and form.transposed else stored):
+            values = chunk.to(getattr(torch, form.dtype)) if form else chunk
             region = Region((start + len(chunk),), (((start, len(chunk)),),))
-            total += int(measure(Piece(chunk, region), options).fingerprint, 16)
+            total += int(measure(Piece(values, region), options).fingerprint, 16)
             start += len(chunk)
-        return total
+        return total % 2**64
 
-    return fingerprint_at
+    everything = [one for held in live.values() for one in held]
+    tensors = as_held(record.tensors, everything, lambda n, form: f"{fingerprint(n, 0, form):016x}")
+    return judge_tensors(tensors, live, cache(partial(fingerprint, form=None)))
 
 
 def _check(
@@ -160,7 +166,7 @@ def _check(
 ) -> tuple[list[_Row], list[str]]:
     """A row for each tensor and each unreadable file, and what the user should be told."""
     known = {**{alias: live[name] for alias, name in aliases.items() if name in live}, **live}
-    verdicts, found = judge_tensors(record.tensors, known, _fingerprints_at(contents, record))
+    verdicts, found = _judge(contents, record, known)
     hashes = {file.path: file.sha256 for file in record.files}
     arrays = {file.path for file in record.files if file.format == "numpy"}
     rows = []

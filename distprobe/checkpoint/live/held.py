@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from distprobe.checkpoint.formats.stored import ITEM_SIZES
 from distprobe.checkpoint.manifest.records import TensorRecord
 
 # The step of the weights that have had no update.
@@ -30,6 +31,8 @@ class LiveTensor:
     earlier: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
     # Whether the save was given other memory than this tensor's. None if the job reported the save.
     copied: bool | None = None
+    # Whether it is another's values in the narrower dtype of the save, and so has no `earlier`.
+    cast: bool = False
 
     @property
     def numel(self) -> int:
@@ -52,8 +55,8 @@ Live = Mapping[str, list[LiveTensor]]
 
 
 def live_tensors(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[LiveTensor]]:
-    live = defaultdict(list)
-    for row in rows:
+    live, seen = defaultdict(list), set()
+    for row in sorted(rows, key=lambda row: -ITEM_SIZES.get(row["dtype"], 0)):
         tensor = LiveTensor(
             name=row["name"],
             dtype=row["dtype"],
@@ -65,7 +68,9 @@ def live_tensors(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[LiveTensor
             step=row["step"] if row["weights_step"] is None else row["weights_step"],
             earlier={each["step"]: tuple(each["fingerprints"]) for each in row["earlier"] or ()},
             copied=row["saved_copy"],
+            cast=(row["name"], row["first_rank"]) in seen,
         )
+        seen.add((row["name"], row["first_rank"]))
         live[tensor.name].append(tensor)
     return dict(live)
 
@@ -82,7 +87,8 @@ class FirstSteps:
         models = defaultdict(list)
         for held in live.values():
             for one in held:
-                models[one.model].append(one)
+                if not one.cast:
+                    models[one.model].append(one)
         first = {}
         for model, tensors in models.items():
             if all(one.fingerprints for one in tensors):

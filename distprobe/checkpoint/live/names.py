@@ -155,7 +155,8 @@ def map_names(
             taken = {
                 number
                 for number, name in pairs.items()
-                if claims[name] >= len(live[name]) and not _is_copy(rule, owners[name], supported)
+                if claims[name] >= sum(not one.cast for one in live[name])
+                and not _is_copy(rule, owners[name], supported)
             }
             if not fits or 2 * fits < len(pairs) or 2 * len(taken) > len(pairs):
                 continue

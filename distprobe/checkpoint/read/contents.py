@@ -21,6 +21,7 @@ from distprobe.checkpoint.read import index, readers
 from distprobe.checkpoint.read.listing import list_files
 from distprobe.checkpoint.read.pieces import join_pieces
 from distprobe.checkpoint.read.roles import mark_packed
+from distprobe.checkpoint.read.zero import join_partitions
 from distprobe.format.errors import InputError
 from distprobe.format.text import read_text
 from distprobe.format.wording import count, some
@@ -158,15 +159,17 @@ def open_checkpoint(path: Path, without: Collection[Path] = ()) -> Contents:
         if not left_out or file.resolve() not in left_out
     }
     contents = Contents(path, listing.root, files, problems=listing.problems)
-    held = {}
+    held, zero_indexes = {}, {}
     for name in files:
         with collect_problems(contents.problems, name):
             if parsed := _read_file(contents, name):
                 held[name] = {tensor.name for tensor in parsed.tensors}
                 _add_parsed_file(contents, parsed, name, index.shard_set(name))
+                if parsed.zero_index:
+                    zero_indexes[name] = parsed.zero_index
     _read_dcp_folders(contents)
     _check_shard_sets(contents, held)
-    contents.tensors = mark_packed(join_pieces(contents.tensors))
+    contents.tensors = mark_packed(join_pieces(join_partitions(contents.tensors, zero_indexes)))
     if pieces := [tensor for tensor in contents.tensors if tensor.place]:
         contents.notes.append(
             f"{pieces[0].file}: {count(len(pieces), 'tensor')}, such as {pieces[0].name}, hold one "

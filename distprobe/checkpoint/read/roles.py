@@ -22,7 +22,7 @@ _STATE = re.compile(
 )
 _STATE_KEY = re.compile(
     r"opt(_\w+)?|\w+_opt|callbacks|loops|hyper_parameters|param_groups|grads?|gradients|momentum"
-    r"|shadow\w*|averag\w+|exp_avg\w*",
+    r"|shadow\w*|averag\w+|exp_avg\w*|frozen_param_fragments",
     re.I,
 )
 _MOMENT = re.compile(r"(^|[./])(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer)$")

@@ -12,10 +12,17 @@ from distprobe.probe.step.update import Update
 
 
 def _values(weights: Iterable[Weight], slot: str = "") -> list[Item]:
-    placed = ((weight, weight.value()) for weight in weights)
-    items = [Item(w.name, *value, slot, w.module_type) for w, value in placed if value is not None]
-    # No tensor in a file has the values that one of torchao's stands for.
-    return [item for item in items if item.tensor is None or not quantized.is_torchao(item.tensor)]
+    items = []
+    for weight in weights:
+        if (value := weight.value()) is None:
+            continue
+        # No tensor in a file has the values that one of torchao's stands for.
+        if not quantized.is_torchao(value[0]):
+            items.append(Item(weight.name, *value, slot, weight.module_type))
+        if quantized.is_quantized(weight, value[0]):
+            for name, part in quantized.saved_parts(weight, value[0]).items():
+                items.append(Item(name, part, weight.topology.local, slot, weight.module_type))
+    return items
 
 
 def saved_items(model: Model, label: str, buffers: bool = True) -> list[Item]:

@@ -43,6 +43,18 @@ def is_quantized(weight: Weight, stored: Tensor) -> bool:
     return _four_bit_state(weight) is not None or _row_scales(weight) is not None
 
 
+def saved_parts(weight: Weight, stored: Tensor) -> dict[str, Tensor]:
+    """By their names in a file, the scales and other tensors that a quantised weight brings."""
+    parts: dict[str, Any] = {}
+    if is_torchao(stored):
+        parts = {name: getattr(stored, name) for name in stored.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
+    elif (scales := _row_scales(weight)) is not None:
+        return {weight.name.removesuffix(weight.attribute) + "SCB": scales}
+    elif (state := _four_bit_state(weight)) is not None:
+        parts = state.as_dict(packed=True)
+    return {f"{weight.name}.{name}": part for name, part in parts.items()}
+
+
 def decode(weight: Weight, stored: Placed) -> tuple[Placed, str]:
     """A new tensor of a quantised weight's values, and the slot for its row."""
     codes, layout = stored

@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.layouts import is_dtensor, local_values
 from distprobe.probe.output.recorder import quietly
+from distprobe.probe.output.rows import Item
 
 _MAX_DEPTH = 6
 # A longer list is data, and only its start is looked at.
@@ -26,6 +28,7 @@ class Handed:
     attribute: str
     numel: int
     address: int | None
+    dtype: torch.dtype
 
 
 def address(tensor: Tensor) -> int | None:
@@ -58,7 +61,7 @@ def _tensors(value: Any, key: str, depth: int) -> Iterator[tuple[str, Tensor]]:
 
 def handed_tensors(saved: Any) -> list[Handed]:
     return [
-        Handed(key.rpartition(".")[2], math.prod(tensor.shape), address(tensor))
+        Handed(key.rpartition(".")[2], math.prod(tensor.shape), address(tensor), tensor.dtype)
         for key, tensor in _tensors(saved, "", 0)
     ]
 
@@ -83,6 +86,24 @@ def named_like(model: Model, handed: Sequence[Handed]) -> list[Handed]:
     """The tensors that have the attribute and the size of one of the model's parameters."""
     sizes = parameter_sizes(model)
     return [tensor for tensor in handed if tensor.attribute in sizes.get(tensor.numel, ())]
+
+
+def narrowed(items: Iterable[Item], handed: Sequence[Handed]) -> Iterator[Item]:
+    """Cast, one by one, the tensors whose namesakes the save has in a narrower float dtype."""
+    dtypes, own = defaultdict(set), {tensor.address for tensor in handed}
+    for tensor in handed:
+        if tensor.dtype in (torch.float16, torch.bfloat16, torch.float32):
+            dtypes[tensor.attribute, tensor.numel].add(tensor.dtype)
+    for item in items:
+        values = item.tensor
+        if values is None or not values.is_floating_point() or (address(values) or 0) in own:
+            continue
+        attribute, whole = item.name.rpartition(".")[2], item.layout.global_shape or values.shape
+        for dtype in dtypes[attribute, math.prod(whole)]:
+            if dtype.itemsize < values.itemsize:
+                with quietly():
+                    cast = values.detach().to(dtype)
+                yield item._replace(tensor=cast)
 
 
 def addresses(model: Model) -> set[int]:

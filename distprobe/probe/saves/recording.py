@@ -27,8 +27,7 @@ from distprobe.probe.step.clock import Phase
 class _Noticed:
     """What is known of a save that the job did not report itself."""
 
-    # The addresses of the tensors that it was given.
-    addresses: frozenset[int]
+    handed: Sequence[Handed]
     # For a folder that may hold other things too, the paths in it that this rank wrote.
     files: list[str] | None
 
@@ -144,8 +143,7 @@ class Saves:
             return False
         if self._may_read and self._refresh():
             models = find()
-        addresses = frozenset(tensor.address for tensor in handed if tensor.address)
-        self._record(path, models, _Noticed(addresses, files))
+        self._record(path, models, _Noticed(handed, files))
         return True
 
     def checkpoint(self, path: str | os.PathLike[str], trainers: Model | None = None) -> None:
@@ -165,6 +163,8 @@ class Saves:
     def _record(self, path: Path, models: Sequence[Model], noticed: _Noticed | None) -> None:
         session = self._session
         label = self._places.label(path, session.clock.step.number)
+        handed = noticed.handed if noticed else ()
+        addresses = {tensor.address for tensor in handed if tensor.address}
         for model in models:
             earlier = self._histories[model.key].by_name() if model.key in self._started else {}
             shared = {
@@ -175,12 +175,16 @@ class Saves:
             for item in saved_items(model, label):
                 extra: dict[str, Any] = {**shared, **earlier.get(item.name, {})}
                 if noticed is not None and item.tensor is not None:
-                    extra["saved_copy"] = contents.address(item.tensor) not in noticed.addresses
+                    extra["saved_copy"] = contents.address(item.tensor) not in addresses
                     extra["saved_files"] = None if items else noticed.files
                     if not self._may_read:
                         item = item._replace(tensor=None, like=item.tensor)
                 items.append(item._replace(extra=extra))
             session.rows.record("saved_param", items)
+            # The fingerprint of a rounded copy cannot be worked out from the weight's.
+            for item in contents.narrowed(items, handed):
+                extra = {**shared, "saved_copy": True}
+                session.rows.record("saved_param", [item._replace(extra=extra)])
         self._places.recorded(label, path)
         session.rows.flush()
 

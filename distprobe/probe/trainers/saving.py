@@ -86,6 +86,10 @@ class Saving(Adapter):
             f"{_DCP}._async_{kind.lower()}_executor:_{kind}BasedAsyncCheckpointExecutor.execute_save"
             for kind in ("Thread", "Process")
         )
+        ray_storage = (
+            f"ray.train.{package}.storage:StorageContext.persist_current_checkpoint"
+            for package in ("v2._internal.execution", "_internal")
+        )
         return {
             (nn.Module, "state_dict"): self._state_dict,
             (nn.Module, "__getstate__"): self._module_copied,
@@ -106,6 +110,7 @@ class Saving(Adapter):
             f"{_DEEPSPEED}.save_16bit_model": self._deepspeed_16bit,
             "transformers.trainer:Trainer._save_checkpoint": self._reported_elsewhere,
             **dict.fromkeys(lightning, self._reported_elsewhere),
+            **dict.fromkeys(ray_storage, self._ray_persist),
         }
 
     @property
@@ -297,3 +302,12 @@ class Saving(Adapter):
             calls.moves = False
         if saves := self._saves:
             saves.moved(Path(os.fsdecode(src)), Path(os.fsdecode(target)))
+
+    def _ray_persist(self, storage: Any, checkpoint: Any, *_: Any, **__: Any) -> Watching:
+        """Ray Train copies a worker's temporary folder into one that all the workers fill."""
+        kept = yield
+        local = checkpoint.filesystem.type_name == kept.filesystem.type_name == "local"
+        if local and (saves := self._saves):
+            source = Path(checkpoint.path).absolute()
+            for path in (*source.iterdir(), source):
+                saves.moved(path, Path(kept.path, path.relative_to(source)))

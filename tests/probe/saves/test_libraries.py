@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from distprobe import attach
+from distprobe.checkpoint import load_tensors
 from tests.probe.jobs import Toy, batch, train
 from tests.probe.saves.results import findings, merged, verdicts
 from tests.probe.stacks import zero_jobs
@@ -123,6 +124,7 @@ def test_experts_that_are_cut_apart_on_disk_are_matched_by_content(mixtral, chan
 
 def sharded_job(root):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -140,6 +142,13 @@ def sharded_job(root):
         )
         train(model, optimizer, 2, rank)
         upload.result()
+        dcp.async_save(
+            {"model": model.state_dict()},
+            checkpoint_id=root / "process",
+            async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+        ).result()
+        half = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+        dcp.save({"model": half}, checkpoint_id=root / "half")
         dcp.save({"model": model.state_dict()}, checkpoint_id=root / "tmp")
         dcp.save({"model": best}, checkpoint_id=root / "best")
         dcp.save({"model": stale}, checkpoint_id=root / "stale")
@@ -184,6 +193,11 @@ def deepspeed_job(root, stage):
     config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     with watch(root):
         model = Toy()
+        model.stem.requires_grad_(False)
+        model.layers[1].up.weight = model.layers[0].up.weight
+        model.cube = torch.nn.Parameter(torch.rand(3, 5, 3))
+        model.scalar = torch.nn.Parameter(torch.tensor(0.3), requires_grad=False)
+        model.register_buffer("table", torch.rand(4))
         engine, *_ = deepspeed.initialize(
             model=model, optimizer=zero_jobs.two_groups(model), config=config
         )
@@ -192,6 +206,10 @@ def deepspeed_job(root, stage):
             engine.step()
         engine.save_checkpoint(str(root / "ds"))
         engine.save_16bit_model(str(root / "ds"))
+    if stage == 3 and dist.get_rank() == 0:
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+        torch.save(get_fp32_state_dict_from_zero_checkpoint(str(root / "ds")), root / "joined.pt")
 
 
 def all_jobs(root):
@@ -200,6 +218,7 @@ def all_jobs(root):
     accelerate_job(root / "accelerate")
     for stage in (2, 3):
         deepspeed_job(root / f"zero{stage}", stage)
+    deepspeed_job(root / "zero3-changed", 3)
 
 
 @pytest.fixture(scope="module")
@@ -213,6 +232,8 @@ def test_a_sharded_model_is_checked_whole_and_is_unchecked_if_one_rank_saves_it(
     _, run = merged(root := ranks / "fsdp")
     assert verdicts(run, root) == {
         "async": {(True, "Toy", 1)},
+        "process": {(True, "Toy", 3)},
+        "half": {(True, "Toy", 3)},
         "renamed": {(True, "Toy", 3)},
         "best": {(None, "Toy", 1)},
         "stale": {(False, "Toy", -1)},
@@ -238,13 +259,29 @@ def test_accelerates_saves_match(ranks):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_deepspeeds_saves_match_but_for_the_flat_partitions_of_stage_3(ranks, stage):
+def test_deepspeeds_saves_match(ranks, stage):
     status, run = merged(root := ranks / f"zero{stage}")
-    found = verdicts(run, root)
-    assert (status, found["ds/pytorch_model.bin"]) == (0, {(True, "Toy", 1)})
-    if stage == 2:
-        assert (found["ds/global_step2"], findings(run)) == ({(True, "Toy", 1)}, [])
-    else:
-        assert [(f.rule, f.slot) for f in findings(run)] == [
-            ("unchecked_weights", str(root / "ds/global_step2"))
-        ]
+    held = {(True, "Toy", 1)}
+    assert verdicts(run, root) == {"ds/pytorch_model.bin": held, "ds/global_step2": held}
+    assert (status, findings(run)) == (0, [])
+
+
+def test_zero_3_partitions_are_read_as_deepspeeds_own_script_joins_them(ranks):
+    expected = torch.load(ranks / "zero3/joined.pt")
+    assert {"stem.weight", "layers.1.up.weight", "cube", "scalar"} <= expected.keys()
+    torch.testing.assert_close(
+        load_tensors(ranks / "zero3/ds/global_step2"), expected, rtol=0, atol=0
+    )
+
+
+def test_a_changed_zero_3_partition_is_a_mismatch_and_a_missing_one_is_unchecked(ranks):
+    (file,) = (root := ranks / "zero3-changed").glob("ds/*/*rank_1*optim_states.pt")
+    state = torch.load(file, weights_only=False)
+    state["optimizer_state_dict"]["fp32_flat_groups"][0].data[0] += 1
+    torch.save(state, file)
+    status, run = merged(root)
+    (found,) = findings(run)
+    assert (status, found.rule, found.name) == (1, "checkpoint_mismatch", "module.cube")
+    assert run.checkpoints()["matches_live"].to_pylist().count(False) == 1
+    file.unlink()
+    assert [found.rule for found in findings(merged(root)[1])] == ["unchecked_weights"]

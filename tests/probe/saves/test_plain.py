@@ -218,7 +218,7 @@ def test_a_file_that_changed_in_every_tensor_is_a_mismatch(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [(lambda v: v * 0.99, "an average"), (lambda v: v.half(), "the file holds float16")],
+    [(lambda v: v * 0.99, "an average"), (lambda v: v.char(), "the file holds int8")],
 )
 def test_weights_that_cannot_be_told_are_a_warning_that_counts_no_state(tmp_path, change, reason):
     with probed(tmp_path) as job:
@@ -234,6 +234,37 @@ def test_weights_that_cannot_be_told_are_a_warning_that_counts_no_state(tmp_path
     assert (status, found.rule, found.severity) == (0, "unchecked_weights", "warning")
     assert found.message.startswith(f"4 of the {NAMES} weights")
     assert reason in found.evidence[0]
+
+
+@pytest.mark.parametrize("turn", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_a_cast_or_transposed_export_matches_unless_it_is_stale_or_changed(tmp_path, dtype, turn):
+    def export(state):
+        floats = {k: v.to(dtype) for k, v in state.items() if v.is_floating_point()}
+        return state | {k: v.t().contiguous() if turn else v for k, v in floats.items()}
+
+    with probed(tmp_path) as job:
+        first = job.copy()
+        job.train(2)
+        best = job.copy()
+        job.train(2)
+        save_file(last := export(job.copy()), tmp_path / "last.safetensors")
+        torch.save(last | {"2.weight": last["2.weight"] * 2}, tmp_path / "changed.pt")
+        torch.save(export(first), tmp_path / "first.pt")
+        job.model.load_state_dict(best)
+        torch.save(export(job.copy()), tmp_path / "best.pt")
+    _, run = merged(tmp_path)
+    found = verdicts(run, tmp_path)
+    assert found["last.safetensors"] == {(True, "Sequential", 3)}
+    assert found["best.pt"] == {(True, "Sequential", 1)}
+    assert True not in {matches for matches, *_ in found["first.pt"]}
+    rows = run.checkpoints(checkpoint=str(tmp_path / "changed.pt")).to_pylist()
+    # A narrower copy has no earlier fingerprints, which tell a change from an average. A wider one
+    # is turned back only if its norm agrees.
+    known = dtype is torch.float32 or (dtype is torch.float64 and not turn)
+    assert {row["tensor"]: row["matches_live"] for row in rows if not row["matches_live"]} == {
+        "2.weight": False if known else None
+    }
 
 
 def test_a_save_on_another_thread_reads_no_live_weight_and_is_dated(tmp_path):

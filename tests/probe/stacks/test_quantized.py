@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distprobe
+from distprobe.cli import main
 from tests.probe.jobs import assert_describes, attach, summary
 from tests.ranks import run_ranks
 from tests.stacks import use_stacks
@@ -51,7 +52,7 @@ class Adapted(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
-def train(model, run_dir):
+def train(model, run_dir, saves=False):
     """The losses, and distprobe's warnings."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     generator, losses = torch.Generator().manual_seed(dist.get_rank()), []
@@ -66,6 +67,8 @@ def train(model, run_dir):
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
+        if saves and dist.get_rank() == 0:
+            torch.save(model.module.state_dict(), run_dir / "model.pt")
     return losses, [str(w.message) for w in caught if "distprobe" in str(w.message)]
 
 
@@ -89,7 +92,9 @@ def all_jobs(root):
     results = {}
     for kind in DECODED:
         model = Adapted(base_layer(kind))
-        probed = train(nn.parallel.DistributedDataParallel(model, init_sync=False), root / kind)
+        probed = train(
+            nn.parallel.DistributedDataParallel(model, init_sync=False), root / kind, True
+        )
         plain = train(
             nn.parallel.DistributedDataParallel(Adapted(base_layer(kind)), init_sync=False), None
         )
@@ -116,6 +121,7 @@ def results(root):
 def test_training_is_unchanged_and_nothing_is_reported(root, results, kind):
     (plain, _), (probed, messages), _ = results[kind]
     assert probed == plain and messages == []
+    assert main(["merge", str(root / kind)]) == 0
     assert distprobe.open_run(root / kind).diagnose().findings == ()
 
 
@@ -130,6 +136,14 @@ def test_a_frozen_weight_has_the_values_that_its_layer_applies(root, results, ki
         error = 1e-3 if kind == "int8" else 1e-5
         assert row["l2"] == pytest.approx(applied.double().norm().item(), rel=error)
         assert row["sketch"] == pytest.approx(list(expected.sketch), abs=error * expected.l2)
+
+
+@pytest.mark.parametrize("kind", DECODED)
+def test_a_saved_weights_codes_and_scales_are_checked(root, results, kind):
+    assert main(["merge", str(root / kind)]) == 0
+    rows = distprobe.open_run(root / kind).checkpoints(is_weight=True).to_pylist()
+    assert {row["matches_live"] for row in rows} == {True}
+    assert sum(row["tensor"].startswith("base.") for row in rows) >= 2
 
 
 def test_sharded_codes_are_marked_as_packed_and_read_as_bytes(root, results):

@@ -98,6 +98,7 @@ UNCHECKED_WEIGHTS = Rule(
     needs=(),
     causes=(
         "one rank saved a sharded model; call probe.checkpoint(path) on every rank",
-        "the weights were cast, averaged or rearranged on their way to the file",
+        "the weights were averaged, quantised or rearranged on their way to the file",
+        "the files of some ZeRO 3 ranks, which each hold a part of every weight, are elsewhere",
     ),
 )
