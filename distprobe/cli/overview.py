@@ -3,7 +3,7 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distprobe.analysis.coverage import Coverage, RankCoverage
 from distprobe.analysis.database import read_sql
@@ -108,12 +108,17 @@ def _warnings(coverage: Coverage) -> Iterator[Line]:
 _MAX_HOLDS = 5
 
 
+def _has_spare_copies(save: dict[str, Any]) -> bool:
+    """Whether it holds the live weights, and then again, as a Trainer's under DeepSpeed does."""
+    return bool(save["n_match"]) and len(save["holds"] or ()) == 1
+
+
 def _checkpoints(run: Reader) -> Iterator[Line]:
     checked = run.sql(read_sql("checked")).to_pylist()
     # Where the run has one model, a save that matches needs no word on whose weights it holds.
     several = len({held["model"] for c in checked for held in c["holds"] or ()}) > 1
     known = [c for c in checked if not (c["n_differ"] or c["n_unchecked"])]
-    if sound := [c for c in known if c["n_match"] == c["n"]]:
+    if sound := [c for c in known if c["n_match"] == c["n"] or _has_spare_copies(c)]:
         names = sound[0]["checkpoint"] if len(sound) == 1 else f"{len(sound)} checkpoints"
         verb = "matches" if len(sound) == 1 else "match"
         yield Line("checkpoints", f"{names} {verb} the live weights")

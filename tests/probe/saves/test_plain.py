@@ -267,6 +267,15 @@ def test_a_cast_or_transposed_export_matches_unless_it_is_stale_or_changed(tmp_p
     }
 
 
+def test_the_merge_says_that_a_save_with_a_second_copy_of_the_weights_matches(tmp_path, capsys):
+    with probed(tmp_path) as job:
+        job.train(2)
+        torch.save({"model": job.model.state_dict(), "spare": job.copy()}, tmp_path / "a.pt")
+    _, run = merged(tmp_path)
+    assert verdicts(run, tmp_path) == {"a.pt": {(True, "Sequential", 1), (None, "Sequential", 1)}}
+    assert "a.pt matches the live weights" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_save_on_another_thread_reads_no_live_weight_and_is_dated(tmp_path):
     with probed(tmp_path) as job:
         job.train(2)
