@@ -1,5 +1,6 @@
 """Keeps a rank's shards within `disk_budget`, and off the room that the job's checkpoints need."""
 
+import os
 import shutil
 import time
 from contextlib import suppress
@@ -13,6 +14,8 @@ from distprobe.probe.output.announcing import is_first_to_say
 THIN_AT = 0.8
 # Nothing is written while less is free than this share of the disk, or than this many bytes.
 RESERVE_SHARE, MOST_RESERVED = 0.05, 20 * 10**9
+# The same for the number of files that the disk can still take.
+MOST_FILES_RESERVED = 100_000
 # A job's first seconds are not typical, so the rate is taken over a window that begins after them.
 SETTLING, WINDOW = 20.0, 60.0
 # A capture that would fill the disk within this many seconds is warned of.
@@ -58,6 +61,19 @@ class DiskGuard:
                 return free - reserve, reserve
         return float("inf"), 0
 
+    def _lacking(self, size: int) -> str:
+        """What the disk has too little of, if a file of this size would cut into the reserve."""
+        room, reserve = self._room()
+        if size > room:
+            return f"{_size(reserve)} free"
+        with suppress(OSError):
+            files = os.statvfs(self._folder.root)
+            # A file system with no limit on its files reports none.
+            reserve = int(min(files.f_files * RESERVE_SHARE, MOST_FILES_RESERVED))
+            if 0 <= files.f_favail < reserve:
+                return f"{reserve:,} inodes free"
+        return ""
+
     def _say(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
@@ -65,14 +81,13 @@ class DiskGuard:
             (self._errors.warn if first else self._errors.note)(topic, message)
 
     def has_room(self, size: int) -> bool:
-        room, reserve = self._room()
-        if size > room:
+        if lacking := self._lacking(size):
             self._say(
                 "disk-full",
                 f"nothing is written while the disk of {self._folder.root} has less than "
-                f"{_size(reserve)} free, which is left to the job; free some, and capture goes on",
+                f"{lacking}, which is left to the job; free some, and capture goes on",
             )
-        return size <= room
+        return not lacking
 
     def must_thin(self) -> bool:
         """Whether only the pulse and events may be written from now on. It says so."""

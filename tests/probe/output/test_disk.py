@@ -1,5 +1,6 @@
 """`disk_budget`, the warning of a disk that will fill, and the room that is left to the job."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -50,14 +51,17 @@ def test_past_the_budget_only_the_pulse_and_events_are_written_also_after_a_rest
     assert any("disk_budget" in note for note in distprobe.open_run(tmp_path).diagnose().notes)
 
 
-def test_nothing_is_written_while_the_disk_is_nearly_full(tmp_path, monkeypatch):
+@pytest.mark.parametrize("reserve", ["5 GB", "50 inodes"])
+def test_nothing_is_written_while_the_disk_is_nearly_full(tmp_path, monkeypatch, reserve):
     def fill(step):
-        free = (4 if step in (2, 3) else 50) * GB
+        free = (4 if step in (2, 3) and "GB" in reserve else 50) * GB
         monkeypatch.setattr(shutil, "disk_usage", lambda _: (100 * GB, 100 * GB - free, free))
+        files = 40 if step in (2, 3) and "inodes" in reserve else 500
+        monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_files=1000, f_favail=files))
 
     with pytest.warns(DistprobeWarning) as caught:
         train(tmp_path, range(6), fill)
-    assert any("less than 5 GB free" in str(warning.message) for warning in caught)
+    assert any(f"less than {reserve} free" in str(warning.message) for warning in caught)
     assert steps_of(tmp_path, "pulse") == [0, 1, 4, 5]
     assert read_rank(RunFolder(tmp_path, ""), 0, 0).rows_dropped > 0
 
