@@ -70,6 +70,14 @@ def test_part_of_a_tensor_is_never_given_as_the_whole(tmp_path):
     assert all(tag.endswith(" (incomplete)") for tag in tags)
 
 
+def test_the_gradients_pulse_gives_only_its_norm(tmp_path):
+    rows = [row(VALUES, kind="pulse", name=name) for name in ("activation", "grad")]
+    assert export(write_run(tmp_path / "run", rows), "tensorboard", tmp_path / "out") == 0
+    tags = read_events(tmp_path / "out").Tags()["scalars"]
+    assert [tag for tag in tags if tag.endswith("/grad")] == ["pulse.l2/grad"]
+    assert "pulse.rms/activation" in tags
+
+
 def test_json_is_strict_and_holds_the_summary(run, tmp_path):
     assert export(run, "json", tmp_path / "it's") == 0
     found = {

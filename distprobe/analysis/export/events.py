@@ -55,7 +55,9 @@ def _add_row(event: Event, row: dict[str, Any]) -> None:
         _add_scalar(event, f"logged/{label}", row["mean"])
         if row["global_shape"] in ([], [1]):
             return
-    for statistic in _SCALARS:
+    # The gradients' pulse is scaled to give the exact norm, which makes its other sizes too small.
+    is_scaled = kind == "pulse" and row["name"].endswith("grad")
+    for statistic in ("l2", "non_finite") if is_scaled else _SCALARS:
         _add_scalar(event, f"{kind}.{statistic}/{label}", row[statistic])
     if row["hist_exp"]:
         _add_histogram(event, f"{kind}.log2_abs/{label}", row["hist_exp"], row["hist_count"])

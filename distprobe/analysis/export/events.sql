@@ -1,5 +1,5 @@
 -- What TensorBoard gets of the steps from $first to $last: a row for each tensor and step.
-SELECT step, kind,
+SELECT step, kind, name,
     name || if(slot = '', '', ' [' || slot || ']') || if(first_rank > 0, ' @' || first_rank, '')
         || if(complete, '', ' (incomplete)') AS label,
     -- The statistics cover finite values only, and a curve must not hide the others.

@@ -28,22 +28,27 @@ _BEST = {
 }
 _STATISTICS = {"overflow_risk": "abs_max", "not_updated": "zeros"}
 _RELATIVE = ("spike", "growth")
+# The rules that look for a sample behind their finding.
+_BY_SAMPLE = ("spike", "non_finite")
 
 
 def pictures_of(finding: Finding, drawn: Drawn, others: Collection[str]) -> list[str]:
     """The pictures that have something of `finding`, best first.
 
-    `others` names those that the page has of the ranks: "ranks", "stacks", "timing" and "memory".
+    `others` names those that the page has beyond the tensors' own, such as "ranks" and "stacks".
     """
     has_kind = any(kind == finding.kind for kind, _ in drawn)
-    best = _BEST.get(finding.rule, "layers")
+    best = "operators" if finding.kind == "operator" else _BEST.get(finding.rule, "layers")
     if best in ("timing", "memory"):
         return [best if best in others else "curves"]
     offered = {
         "stacks": best == "stacks" and best in others,
+        "operators": finding.kind == "operator" and "operators" in others,
         "layers": has_kind,
         "ranks": "ranks" in others and (bool(finding.ranks) or best in ("ranks", "stacks")),
+        "samples": finding.rule in _BY_SAMPLE and "samples" in others,
         "tensor": (finding.kind, finding.name) in drawn,
+        "kept": has_kind and finding.step is not None and "kept" in others,
         "checkpoints": best == "checkpoints",
         "coverage": finding.rule == "missing_rank",
     }

@@ -41,3 +41,10 @@ def pack_grid(
             grid[places] = numbers(cells[field.name])
             grids[field.name] = pack(grid, exact=not pa.types.is_floating(field.type))
     return grids
+
+
+def pack_steps(cells: pa.Table, rows: np.ndarray, skip: Collection[str]) -> dict[str, Any]:
+    """The grids of `cells`, and the `first` and `last` step of each column."""
+    edges = {edge: sorted(cells[edge].unique().to_pylist()) for edge in ("first", "last")}
+    shape = (int(rows.max()) + 1, len(edges["first"]))
+    return {**edges, "cells": pack_grid(cells, rows, shape, [*skip, *edges])}

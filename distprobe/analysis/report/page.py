@@ -32,10 +32,13 @@ _SIGNATURE = b"<!doctype html>\n<!-- distprobe report -->"
 _MOST_FINDINGS = 100
 # The share of the detail that goes to the pictures of an attempt whose steps were repeated.
 _EARLIER_DETAIL = 0.1
+# The pictures whose sections are left out if no attempt has them.
+_OPTIONAL = ("times", "samples", "operators", "kept")
 # They are joined into one module, so each may use the names of the others.
 _SCRIPTS = (
     *("data", "view", "charts", "lines", "scales", "cursor", "heatmap"),
-    *("findings", "maps", "table", "histogram", "tensor", "parting", "resources", "main"),
+    *("findings", "maps", "table", "histogram", "tensor", "parting", "resources"),
+    *("culprits", "kept", "main"),
 )
 
 
@@ -133,7 +136,7 @@ def _html(contents: Contents, data: Data, groups: Mapping[int, Sequence[StackGro
         earlier=[each["attempt"] for each in data["earlier"]],
         n_tensors=len(data["tensors"]["name"]),
         stacks=groups,
-        timed=any(each["times"] for each in attempts),
+        has={name: any(each[name] for each in attempts) for name in _OPTIONAL},
         memories=[name for name in MEMORIES if any(each["memory"][name] for each in attempts)],
         coverage=run.coverage(),
         checkpoints=run.sql(read_sql("report/checkpoints")).to_pylist(),

@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from distprobe.analysis.database import read_sql
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.reader import Reader
+from distprobe.analysis.report.culprits import operators, samples
+from distprobe.analysis.report.kept import kept_steps
 from distprobe.analysis.report.links import pictures_of, view_of
 from distprobe.analysis.report.packing import numbers, pack, pack_grid
 from distprobe.analysis.report.resources import MEMORIES, memory_points, times
@@ -18,10 +20,11 @@ Data = dict[str, Any]
 
 # With more columns than this, one would be too narrow to see.
 MOST_COLUMNS = 300
-# What the whole page may hold of each. Together they come to about 14 MB.
+# What the whole page may hold of each. Together they come to about 15 MB.
 _LAYER_CELLS = 250_000
 _RANK_CELLS = 400_000
 _TIME_CELLS = 40_000
+_SAMPLE_CELLS = 60_000
 _HISTOGRAMS = 20_000
 _STRETCHES = 600
 # A run with no more rows than this leaves room for the histogram of every step.
@@ -42,7 +45,7 @@ def thin_curves(sql: Callable[..., pa.Table], points: str) -> list[Data]:
     """The curves of a query that gives `curve`, `step`, `value` and `caveat`, run by `sql`."""
     sql(f"CREATE OR REPLACE TEMP VIEW report_points AS {points}")
     return [
-        {**curve, "steps": pack(curve["steps"]), "values": pack(curve["values"])}
+        curve | {key: pack(curve[key]) for key in ("steps", "values", "bursts")}
         for curve in sql(read_sql("report/curves"), {"stretches": _STRETCHES}).to_pylist()
     ]
 
@@ -78,10 +81,10 @@ def _by_layer(run: Reader, query: str, tensors: pa.Table) -> list[Data]:
     cells, grids = _query(run, query), []
     ids = np.asarray(cells["id"])
     for kind, columns in _columns(run, "layer_column").items():
-        own = of_kind(tensors, kind)
-        start, n = own["id"][0].as_py(), len(own)
-        chosen = (ids >= start) & (ids < start + n)
+        own = np.asarray(of_kind(tensors, kind)["id"])
+        chosen = np.isin(ids, own)
         if chosen.any():
+            start, n = int(own[0]), len(own)
             shape = (n, len(columns["first"]))
             packed = pack_grid(cells.filter(chosen), ids[chosen] - start, shape, skip=["id"])
             grids.append({**columns, "start": start, "count": n, "cells": packed})
@@ -114,7 +117,7 @@ def _histograms(run: Reader, findings: Collection[Finding]) -> Data:
 
 def _tensor_list(tensors: pa.Table) -> Data:
     texts = ("kind", "name", "slot", "first_rank", "dtype", "shape", "layout")
-    figures = ("first", "last", "abs_max", "nan_step", "inf_step", "odd_step")
+    figures = ("first", "last", "last_step", "abs_max", "nan_step", "inf_step", "odd_step")
     return {
         **tensors.select(texts).to_pydict(),
         **{name: pack(numbers(tensors[name])) for name in figures},
@@ -157,7 +160,12 @@ def pictures(
     rank_grids = _ranks(run, ranks) if len(ranks) > 1 else []
     timed = times(run, share(_TIME_CELLS * detail, len(ranks), MOST_COLUMNS))
     memory = {name: thin_curves(run.sql, memory_points(name)) for name in MEMORIES}
+    kinds = run.sql("SELECT DISTINCT kind FROM report_columns")["kind"].to_pylist()
+    sampled = samples(run, int(_SAMPLE_CELLS * detail), MOST_COLUMNS) if "sample" in kinds else []
+    around = operators(run, findings.values())
+    kept = kept_steps(run, MOST_COLUMNS) if "pulse" in kinds else None
     drawn = {"ranks": rank_grids, "timing": timed, "memory": memory["host"]}
+    drawn |= {"samples": sampled, "operators": around, "kept": kept}
 
     def others(finding: Finding) -> list[str]:
         return [name for name, has in {**drawn, "stacks": finding.attempt in stacks}.items() if has]
@@ -165,6 +173,9 @@ def pictures(
     return {
         "times": timed,
         "memory": memory,
+        "samples": sampled,
+        "operators": around,
+        "kept": kept,
         "curves": curves(run),
         "tensors": _tensor_list(tensors),
         "layers": _by_layer(run, "layers", tensors),

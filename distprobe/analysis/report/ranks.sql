@@ -9,10 +9,10 @@ WITH own AS (
     FROM report_shards s
     JOIN report_tensors USING (kind, name, slot, first_rank) JOIN report_columns USING (kind, step)
 ), compared AS (
-    SELECT *, if(tiny, 0, level - median(level) OVER (PARTITION BY id, step, call, piece)) AS ratio
-    FROM own
+    SELECT *, if(tiny, 0, level - median(level) OVER peers) AS ratio, count(*) OVER peers AS n_peers
+    FROM own WINDOW peers AS (PARTITION BY id, step, call, piece)
 ), cells AS (
-    SELECT kind, rank, rank_column, min(first_rank) AS stage,
+    SELECT kind, rank, rank_column, min(first_rank) AS stage, max(n_peers) = 1 AS alone,
         arg_max({id: id, step: step, ratio: ratio}, abs(ratio)) AS far,
         min({step: step, seq: seq, id: id, flag: if(n_nan > 0, 2, 4)})
             FILTER (n_nan + n_inf > 0) AS broken
@@ -37,7 +37,7 @@ SELECT kind, rank, rank_column AS "column", far.ratio AS ratio,
     coalesce(broken.id, odd.id, far.id) AS tensor, coalesce(broken.step, odd.step, far.step) AS step,
     -- The bits are named in web/data.js. A collective spreads a NaN, so those that come later are told
     -- apart, within a pipeline stage: stages count `seq` separately.
-    1 | coalesce(broken.flag, 0) | if(odd IS NULL, 0, 8) | if(copied, 256, 0) | if(
+    1 | coalesce(broken.flag, 0) | if(odd IS NULL, 0, 8) | if(copied, 256, 0) | if(alone, 512, 0) | if(
         [broken.step, broken.seq] > min([broken.step, broken.seq]) FILTER (broken IS NOT NULL)
             OVER (PARTITION BY kind, stage, rank_column) AND broken IS NOT NULL, 128, 0
     ) AS flags

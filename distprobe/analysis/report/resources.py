@@ -9,7 +9,7 @@ from distprobe.analysis.diagnose import THRESHOLDS
 from distprobe.analysis.diagnose.ranks.progress import stopped_ranks
 from distprobe.analysis.diagnose.stalls.stopped import StackGroup, stack_groups
 from distprobe.analysis.reader import Reader
-from distprobe.analysis.report.packing import pack_grid
+from distprobe.analysis.report.packing import pack_steps
 
 MEMORIES = ("host", "device")
 
@@ -20,9 +20,7 @@ def times(run: Reader, n_columns: int) -> dict[str, Any] | None:
     if not len(cells):
         return None
     ranks, rows = np.unique(np.asarray(cells["rank"]), return_inverse=True)
-    edges = {edge: cells[edge].unique().to_pylist() for edge in ("first", "last")}
-    packed = pack_grid(cells, rows, (len(ranks), len(edges["first"])), ["rank", *edges])
-    return {**edges, "ranks": ranks.tolist(), "cells": packed}
+    return {"ranks": ranks.tolist(), **pack_steps(cells, rows, skip=["rank"])}
 
 
 def memory_points(memory: str) -> str:

@@ -4,7 +4,7 @@ CREATE OR REPLACE TEMP TABLE report_tensors AS
 WITH tensors AS (
     SELECT kind, name, slot, first_rank, min(seq) AS seq, arg_max(dtype, step) AS dtype,
         arg_max(global_shape, step) AS shape, arg_max(layout, step) AS layout,
-        arg_min_null(value, step) AS first, arg_max_null(value, step) AS last,
+        arg_min_null(value, step) AS first, arg_max_null(value, step) AS last, max(step) AS last_step,
         max(abs_max) AS abs_max, arg_max(step, abs_max) AS peak_step,
         max(step) FILTER (abs_max > 0) AS last_sound_step,
         min(step) FILTER (n_nan > 0) AS nan_step, min(step) FILTER (n_inf > 0) AS inf_step,
@@ -12,7 +12,8 @@ WITH tensors AS (
     FROM (
         SELECT *, CASE WHEN n_nan > 0 THEN 'nan'::DOUBLE WHEN kind = 'logged' THEN mean ELSE rms END
             AS value
-        FROM report_rows WHERE kind != 'saved_param'
+        -- Of the gradients' pulse only the norm is the job's own, and that has its curve.
+        FROM report_rows WHERE kind != 'saved_param' AND NOT (kind = 'pulse' AND name LIKE '%grad')
     )
     GROUP BY kind, name, slot, first_rank
 ), declared AS (

@@ -54,6 +54,22 @@ def as_opened(page):
     return page
 
 
+def follow(page, rule, link):
+    finding = page.locator("article", has=page.locator("h3", has_text=rule))
+    finding.get_by_role("link", name=link).click()
+    settle(page)
+
+
+def narrowed(page, width):
+    """Narrow the window, and wait until nothing is wider than it."""
+    page.set_viewport_size({"width": width, "height": 800})
+    fits = (
+        "[...document.querySelectorAll('html, .card')].every((n) => n.scrollWidth <= n.clientWidth)"
+    )
+    page.wait_for_function(fits)
+    settle(page)
+
+
 def ticks(page, chart):
     return page.locator(f"{chart} .xtick text").all_text_contents()
 

@@ -7,7 +7,7 @@ import pytest
 
 from distprobe.analysis.diagnose import diagnose
 from distprobe.analysis.reader import read_run
-from distprobe.analysis.report import page, pictures
+from distprobe.analysis.report import culprits, page, pictures
 from distprobe.analysis.report.packing import pack
 from tests.analysis.report.pages import (
     BASE,
@@ -22,7 +22,7 @@ from tests.analysis.report.pages import (
 )
 from tests.analysis.runs import row, sharded
 
-NAN, INF, DIFFERS, INCOMPLETE, ABSENT, LATER, COPIED = 2, 4, 8, 16, 32, 128, 256
+NAN, INF, DIFFERS, INCOMPLETE, ABSENT, LATER, COPIED, ALONE = 2, 4, 8, 16, 32, 128, 256, 512
 
 
 def names_of(data, kind):
@@ -200,6 +200,41 @@ def test_update_over_weight_is_of_whole_tensors_at_one_step(tmp_path):
     np.testing.assert_allclose(cells["ratio"], [[1e-3, np.nan], [np.nan, 1e-3]], rtol=2e-4)
     # A piece of an update is missing, which is not the same as a weight of zero.
     assert np.argwhere(np.isnan(cells["flags"])).tolist() == [[0, 1]]
+
+
+def test_pooled_samples_keep_the_highest_loss_or_the_first_nan_with_its_place(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(culprits, "_MOST_PLACES", 8)
+    monkeypatch.setattr(pictures, "MOST_COLUMNS", 2)
+    # By step, rank, micro-batch and position.
+    losses = np.random.default_rng(0).uniform(1, 2, (6, 2, 2, 3))
+    losses[1, 1, 1, 2], losses[4:, 0, 0, 1] = 50, np.nan
+    rows = []
+    for step, rank, part in np.ndindex(6, 2, 2):
+        own = losses[step, rank, part]
+        place = {"step": step, "rank": rank, "micro_batch": part, "call": part, "kind": "sample"}
+        lists = {"sample_labels": [7, 8, 9], "sample_indices": [step, 10 + step, 20 + step]}
+        rows.append(row(own, sample_losses=own.tolist(), **lists, **place))
+    (grid,) = data_of(report(tmp_path, rows))["samples"]
+    assert (grid["ranks"], grid["first"], grid["last"]) == ([0, 1], [0, 3], [2, 5])
+    highest = losses.reshape(2, 3, 2, 6).max((1, 3)).T.ravel()
+    np.testing.assert_allclose(grid["cells"]["loss"], highest, rtol=2e-4)
+    keys = ("step", "micro_batch", "position", "labels", "index", "flags")
+    nan, spike = ([grid["cells"][key][at] for key in keys] for at in (1, 2))
+    assert (nan, spike) == ([4, 0, 1, 8, 14, 1 | NAN], [1, 1, 2, 9, 21, 1])
+
+
+def test_an_event_that_one_rank_wrote_is_counted_and_is_not_set_against_others(tmp_path):
+    pulse = {"kind": "pulse", "name": "unclipped_grad"}
+    rows = [row(BASE, step=step, rank=rank, **pulse) for step, rank in np.ndindex(4, 3)]
+    for step, rank in ((0, 0), (0, 1), (0, 2), (2, 1)):
+        rows.append(row(BASE + rank, kind="activation", step=step, rank=rank))
+    data = data_of(report(tmp_path, rows))
+    assert (names_of(data, "pulse"), len(data["curves"]["norm"])) == ([], 1)
+    assert data["kept"]["kinds"] == ["activation", "pulse"]
+    np.testing.assert_array_equal(data["kept"]["cells"]["most"], [3, np.nan, 1, np.nan, *[3] * 4])
+    assert flagged(cells_of(data["rank_grids"], "activation")[1], ALONE) == [[1, 1]]
 
 
 def test_a_page_past_the_limit_is_thinned_further(tmp_path, monkeypatch):

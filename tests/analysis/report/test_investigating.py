@@ -15,8 +15,10 @@ from distprobe.format.schema import CHECKPOINTS
 from distprobe.format.version import footer
 from tests.analysis.report.browsing import (
     as_opened,
+    follow,
     labels,
     lines,
+    narrowed,
     opened,
     point_at,
     settle,
@@ -84,11 +86,6 @@ def page(restarted_page):
     """The page, turned from its first finding to the latest attempt."""
     visit(as_opened(restarted_page), "findings?attempt=")
     return restarted_page
-
-
-def follow(page, rule, link):
-    page.locator("article", has=page.locator("h3", has_text=rule)).get_by_text(link).click()
-    settle(page)
 
 
 def drag(page, section, first, last):
@@ -324,12 +321,7 @@ def test_a_checkpoints_tick_says_when_it_was_checked(page):
 
 @pytest.mark.parametrize("width", [390, 640])
 def test_a_narrow_window_is_readable(page, width):
-    page.set_viewport_size({"width": width, "height": 800})
-    fits = (
-        "[...document.querySelectorAll('html, .card')].every((n) => n.scrollWidth <= n.clientWidth)"
-    )
-    page.wait_for_function(fits)
-    settle(page)
+    narrowed(page, width)
     for chart in HEATMAPS:
         assert page.locator(f"{chart} .nsewdrag").bounding_box()["width"] > width / 2
     assert len(set(labels(page, "layers"))) == len(BLOCKS)

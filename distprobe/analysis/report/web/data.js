@@ -1,9 +1,9 @@
 // Reads the numbers that are embedded in the page, and puts them into words.
 
-// The bits of a cell's `flags`, as layers.sql, ranks.sql and updates.sql set them.
+// The bits of a cell's `flags`, as the queries set them.
 const FLAG = {
   captured: 1, nan: 2, inf: 4, differs: 8, incomplete: 16, absent: 32, partial: 64,
-  later: 128, copied: 256,
+  later: 128, copied: 256, alone: 512,
 };
 
 const byId = (id) => document.getElementById(id);
@@ -76,6 +76,13 @@ const isThinned = (grid) => grid.first.some((step, column) => step !== grid.last
 
 // The column that holds `step`, or -1.
 const columnOf = (grid, step) => grid.first.findIndex((first, i) => first <= step && step <= grid.last[i]);
+
+// The columns before which more steps are left out than usual, as between two bursts of captured steps.
+function jumpsIn(grid) {
+  const gaps = grid.first.map((step, column) => step - grid.last[column - 1]);
+  const usual = median(gaps);
+  return range(gaps.length).filter((column) => gaps[column] > usual);
+}
 
 function median(values) {
   const sorted = Float64Array.from(values).filter(Number.isFinite).sort();

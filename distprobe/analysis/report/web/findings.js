@@ -20,10 +20,16 @@ function tensorsOf({ kind, name, slot, first_rank, own: { tensors } }) {
 // A rank that stopped is seen only in a kind of which the other ranks wrote later rows.
 const furthestKind = (grids) => [...grids].sort((a, b) => b.last.at(-1) - a.last.at(-1))[0]?.kind;
 
+// Operators are captured on few steps and ranks, so the heatmaps show the modules' results in their place.
+const mappedKind = ({ kind, slot }) => (kind !== "operator" ? kind : slot.startsWith("grad.") ? "activation_grad" : "activation");
+
 // What each picture's controls must be to show a finding.
 const SETTINGS = {
-  layers: ({ kind, statistic, relative }) => ({ "layer-kind": kind, "layer-statistic": statistic, "layer-search": "", "layer-relative": relative ? "1" : "" }),
-  ranks: ({ rule, kind, own }) => ({ "rank-kind": (rule === "missing_rank" ? furthestKind(own.rank_grids) : kind) ?? "" }),
+  layers: (finding) => ({
+    "layer-kind": mappedKind(finding), "layer-statistic": finding.statistic, "layer-search": "", "layer-relative": finding.relative ? "1" : "",
+  }),
+  ranks: (finding) => ({ "rank-kind": (finding.rule === "missing_rank" ? furthestKind(finding.own.rank_grids) : mappedKind(finding)) ?? "" }),
+  samples: (finding) => ({ "sample-loss": oddestLoss(finding) }),
   tensor: (finding) => ({ tensor: tensorsOf(finding)[0].key, step: finding.step ?? "" }),
 };
 
@@ -42,6 +48,6 @@ function setUpFindings() {
   // The heatmaps open on the root cause.
   const [cause] = findings;
   if (!cause) return;
-  const suits = { layers: cause.kind && cause.kind !== "logged", ranks: cause.ranks.length };
+  const suits = { layers: cause.kind && cause.kind !== "logged", ranks: cause.ranks.length, samples: cause.pictures.includes("samples") };
   Object.assign(opening, turnTo(0, Object.keys(suits).filter((picture) => suits[picture])));
 }

@@ -35,7 +35,14 @@ function poolRows(rows, marked) {
   return { ...lead, cells, members: rows.map((row) => row.key), notable: top >= NOTABLE };
 }
 
-// At most about `most` labels, at round steps where the columns hold them.
+// The first columns of the bursts, longest first, as far as they are `apart` columns from each other.
+function burstStarts(grid, apart) {
+  const edges = [0, ...jumpsIn(grid), grid.first.length];
+  const bursts = edges.slice(0, -1).map((start, i) => [start, edges[i + 1] - start]).sort((a, b) => b[1] - a[1]);
+  return bursts.reduce((kept, [start]) => (kept.every((other) => Math.abs(other - start) >= apart) ? [...kept, start] : kept), []).sort((a, b) => a - b);
+}
+
+// At most about `most` labels: where the steps jump, or else at round steps that the columns hold.
 function stepTicks(grid, most) {
   const n = grid.first.length;
   const rough = Math.max(1, (grid.last[n - 1] - grid.first[0]) / most);
@@ -43,7 +50,8 @@ function stepTicks(grid, most) {
   const gap = decade * [1, 2, 5, 10].find((factor) => factor * decade >= rough);
   const round = range(n).map((i) => [i, Math.ceil(grid.first[i] / gap) * gap]).filter(([i, step]) => step <= grid.last[i]);
   const even = range(n).filter((i) => i % Math.ceil(n / most) === 0).map((i) => [i, grid.first[i]]);
-  const ticks = n <= most || round.length < 2 ? even : round;
+  const starts = burstStarts(grid, n / most).map((i) => [i, grid.first[i]]);
+  const ticks = n <= most ? even : starts.length > 2 ? starts : starts.length > 1 || round.length < 2 ? even : round;
   return { tickvals: ticks.map((tick) => tick[0]), ticktext: ticks.map((tick) => String(tick[1])) };
 }
 
@@ -103,7 +111,8 @@ function heatmapSizes(width, nRows, title) {
 }
 
 // `rows` have a key, a label and a cell for each of the grid's columns. A cell is null, or has a
-// `level` on the scale or a `state`, and an `oddness`. `mark` holds the keys and step of a finding.
+// `level` on the scale or a `state`, and an `oddness`. `mark` holds the step of a finding, and
+// the keys of its rows if it is not about them all.
 // `describe` gives the lines of a cell's tip, and `target` the tensor and step that it opens.
 async function drawHeatmap(section, { name, grid: full, rows, scale, title, describe, target, mark, everyRow, groupLabel, pooling = "the worst", notes = [] }) {
   const node = section.querySelector(".by-step");
@@ -121,7 +130,9 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
   const column = mark?.step == null ? -1 : columnOf(grid, mark.step);
   // The frame stands about three pixels clear of its cell.
   const [padX, padY] = [0.5 + (3 * nColumns) / plotWidth, 0.5 + 3 / rowHeight];
-  const frames = column < 0 ? [] : stretches(pooled.map(isMarked)).slice(0, MOST_ROWS);
+  const frames = column < 0 ? [] : stretches(pooled.map((row) => !mark.keys || isMarked(row))).slice(0, MOST_ROWS);
+  const jumps = jumpsIn(grid);
+  const cuts = jumps.length < plotWidth / 20 ? jumps : [];
   const labelled = range(pooled.length).filter((y) => y % Math.ceil(12 / rowHeight) === 0);
   const label = (row) => {
     const [others, own] = [row.members.length - 1, shortened(row.label, letters)];
@@ -132,6 +143,7 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
     ...notes,
     scale.note,
     isThinned(grid) && `A column keeps ${pooling} of several steps.`,
+    jumps.length && `Only captured steps have columns, so the steps jump${cuts.length ? " at each white line" : ""}.`,
     size > 1 && `A row keeps the worst of ${size}, and names the one that stands out most.`,
     isZoomed() && `Showing steps ${grid.first[0]}–${grid.last.at(-1)}. Double-click for every step.`,
   ]);
@@ -146,9 +158,12 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
       tickvals: labelled, ticktext: labelled.map((y) => label(pooled[y])), tickfont: { size: 11, color: COLOUR.ink },
       showgrid: false, ticks: "outside", ticklen: 4, tickcolor: "#fff", range: [pooled.length - 0.5, -0.5],
     },
-    shapes: frames.flatMap(([top, bottom]) => [["#fff", 5], ["#000", 2]].map(([color, width]) => ({
-      type: "rect", x0: column - padX, x1: column + padX, y0: top - padY, y1: bottom + padY, line: { color, width },
-    }))),
+    shapes: [
+      ...cuts.map((x) => ({ type: "line", x0: x - 0.5, x1: x - 0.5, yref: "paper", y0: 0, y1: 1, line: { color: "#fff", width: 3 } })),
+      ...frames.flatMap(([top, bottom]) => [["#fff", 5], ["#000", 2]].map(([color, width]) => ({
+        type: "rect", x0: column - padX, x1: column + padX, y0: top - padY, y1: bottom + padY, line: { color, width },
+      }))),
+    ],
   });
   const describeAt = (y, x) => (pooled[y].cells[x] ? describe(pooled[y].cells[x], start + x) : [pooled[y].label, stepsOf(grid, x), "not captured"]);
   const openAt = (y, x) => {
@@ -159,7 +174,10 @@ async function drawHeatmap(section, { name, grid: full, rows, scale, title, desc
   listen(node, (left, right) => [grid.first[nearest(left)], grid.last[nearest(right)]], ({ x, y }) => openAt(y, x));
   node.on("plotly_hover", ({ points: [{ x, y }], event }) => showTip(describeAt(y, x), event));
   node.on("plotly_unhover", hideTip);
-  const first = { row: frames[0]?.[0] ?? 0, step: frames.length ? mark.step : -Infinity };
+  // The cursor starts on the framed cell that stands out most.
+  const framed = frames.flatMap(([top, bottom]) => range(bottom - top + 1, top));
+  const [row = 0] = framed.sort((a, b) => weight(pooled[b].cells[column]) - weight(pooled[a].cells[column]));
+  const first = { row, step: frames.length ? mark.step : -Infinity };
   const showCursor = followKeys(node, { grid, nRows: pooled.length, start: first, describe: describeAt, open: openAt });
   hideTip();
   await drawn;

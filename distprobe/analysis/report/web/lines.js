@@ -16,13 +16,16 @@ function stepRule(step, text, colour, textposition, xanchor) {
   };
 }
 
-function withinRange(line) {
-  const kept = (_, i) => inRange(line.steps[i]);
-  return { ...line, steps: [...line.steps].filter(kept), values: [...line.values].filter(kept) };
+// The line's points in the range. Nothing is known between two bursts, so an empty point parts them.
+function withinRange({ steps, values, bursts, ...look }) {
+  const kept = range(steps.length).filter((i) => inRange(steps[i]));
+  const places = kept.flatMap((i) => (i > kept[0] && bursts[i] !== bursts[i - 1] ? [-1, i] : [i]));
+  return { ...look, steps: places.map((i) => steps[i] ?? null), values: places.map((i) => values[i] ?? null) };
 }
 
-// Lines have a name, steps, values, a colour and maybe a dash. What an axis cannot show, NaN and Inf,
-// or zero on a log scale, is marked along its edge. `step` is marked, and `choose` gets a clicked step.
+// Lines have a name, steps, values, bursts, a colour and maybe a dash. What an axis cannot show, NaN and
+// Inf, or zero on a log scale, is marked along its edge.
+// `step` is marked, and `choose` gets a clicked step.
 function drawLines(node, name, everyLine, { broken = [], step = null, logFrom = 1, height = 260, choose } = {}) {
   const lines = everyLine.map(withinRange);
   const [first, last] = extent([...lines.flatMap((line) => line.steps), ...broken.filter(inRange)]);

@@ -14,6 +14,9 @@ if (data.against?.grids) paintOn([...STEPS, ...keysIn("parting")], drawParting);
 paintOn([...STEPS, "attempt", "finding", ...keysIn("layers")], drawLayers);
 paintOn([...STEPS, "attempt", ...keysIn("updates")], drawUpdates);
 paintOn([...STEPS, "attempt", "finding", ...keysIn("ranks")], drawRanks);
+if (byId("kept")) paintOn([...STEPS, "attempt", "finding"], drawKept);
+if (byId("samples")) paintOn([...STEPS, "attempt", "finding", ...keysIn("samples")], drawSamples);
+if (byId("operators")) paintOn([...STEPS, "attempt"], drawOperators);
 if (byId("timing")) {
   paintOn([...STEPS, "attempt", "finding", ...keysIn("timing")], drawTimes);
   paintOn([...STEPS, "attempt"], drawPhases);

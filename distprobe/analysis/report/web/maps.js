@@ -75,12 +75,12 @@ function drawLayers() {
   const statistic = chosen("layer-statistic", STATISTICS);
   const isShare = SHARES.includes(statistic);
   const relative = view["layer-relative"] === "1" && !isShare;
-  const finding = markedFinding()?.kind === grid?.kind ? markedFinding() : null;
+  const finding = [markedFinding()].find((each) => each && [each.kind, mappedKind(each)].includes(grid?.kind));
   // A spike is drawn against what its rule measured it from, so that the two give one factor.
   const baselines = relative && finding?.statistic === statistic ? finding.usual : null;
   const rows = layerRows("layer", grid, (id) => layerCells(grid, id, statistic, relative, baselines?.[id - grid.start]));
   if (!rows.length) return showNoHeatmap(section, grid ? "No name matches." : "No tensors were captured.");
-  const mark = finding && { keys: tensorsOf(finding).map((tensor) => tensor.id), step: finding.step };
+  const mark = finding && { keys: finding.kind === grid.kind ? tensorsOf(finding).map((tensor) => tensor.id) : null, step: finding.step };
   const framed = baselines && rows.find((row) => row.key === mark.keys[0])?.cells[columnOf(grid, mark.step)];
   return drawHeatmap(section, {
     name: `layers ${grid.kind} ${statistic}`, grid, rows, mark, everyRow: view["layer-every"] === "1",
@@ -128,7 +128,7 @@ function rankCells(grid, row) {
     const [flags, ratio] = [grid.cells.flags[at], grid.cells.ratio[at]];
     if (!flags) return null;
     const level = (ratio || 0) * Math.log10(2);
-    const state = stateIn(flags, ["later", "nan", "inf", "differs", "copied"]);
+    const state = stateIn(flags, ["later", "nan", "inf", "differs", "copied", "alone"]);
     return { rank: shown().ranks[row], id: grid.cells.tensor[at], step: grid.cells.step[at], ratio, level, state, oddness: Math.abs(level) };
   });
 }
@@ -139,7 +139,7 @@ function describeRankCell(grid, cell, column) {
   return [
     `rank ${cell.rank}`,
     Number.isNaN(cell.step) ? stepsOf(grid, column) : `step ${cell.step}`,
-    cell.state !== "copied" && shown().tensors[cell.id].label,
+    !["copied", "alone"].includes(cell.state) && shown().tensors[cell.id].label,
     cell.state ? STATES[cell.state][0] : `rms is ${factor}`,
   ];
 }

@@ -14,6 +14,8 @@ const STATES = {
   zero: ["zero", "#b5b2aa"],
   equal: ["identical", "#b5b2aa"],
   weightless: ["the weight is zero", "#84806f"],
+  unlabelled: ["every label is ignored", "#84806f"],
+  alone: ["no other rank to compare with", "#84806f"],
   uncounted: ["does not count", "#84806f"],
 };
 const STATE_KEYS = Object.keys(STATES);

@@ -13,12 +13,14 @@ const shapeText = (tensor) => (tensor.shape ? tensor.shape.join(" × ") || "scal
 function tableRow(tensor) {
   const cell = (className, ...children) => element("td", { className }, ...children);
   const level = (value) => (Number.isNaN(value) && !Number.isNaN(tensor.nan_step) ? "NaN" : figure(value));
+  // A tensor that is not captured on every step may look sound only because its rows end early.
+  const when = tensor.last_step < data.steps.last ? [element("div", { className: "note" }, `step ${tensor.last_step}`)] : [];
   return element(
     "tr",
     { onclick: () => go({ tensor: tensor.key, step: "" }, { section: "tensors" }) },
     cell("name", element("button", { className: "link" }, tensor.label)),
     cell("", tensor.kind), cell("minor", shapeText(tensor)), cell("minor", tensor.dtype ?? ""),
-    cell("number", level(tensor.first)), cell("number", level(tensor.last)), cell("number", figure(tensor.abs_max)),
+    cell("number", level(tensor.first)), cell("number", level(tensor.last), ...when), cell("number", figure(tensor.abs_max)),
     cell("bad", trouble(tensor).text),
   );
 }

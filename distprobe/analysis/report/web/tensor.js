@@ -3,12 +3,14 @@
 // The lines of one row of a grid's cells, for each of `keys` that the grid has.
 function historyLines(grid, row, isScalar) {
   const places = range(grid.first.length, row * grid.first.length);
+  const jumps = jumpsIn(grid).map((column) => grid.first[column]);
   const line = (name, colour, ...keys) => {
     const points = keys
       .flatMap((key) => places.map((at) => [(grid.cells[`${key}_step`] ?? grid.cells.rms_step)[at], grid.cells[key]?.[at] ?? NaN]))
       .filter(([, value]) => !Number.isNaN(value))
       .sort((a, b) => a[0] - b[0]);
-    return { name, colour, steps: points.map((point) => point[0]), values: points.map((point) => point[1]) };
+    const [steps, values] = [0, 1].map((i) => points.map((point) => point[i]));
+    return { name, colour, steps, values, bursts: steps.map((step) => jumps.findLastIndex((first) => first <= step)) };
   };
   const lines = isScalar
     ? [line("mean over ranks", COLOUR.lines[0], "mean")]
