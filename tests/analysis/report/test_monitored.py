@@ -95,6 +95,11 @@ def test_a_nan_leads_from_the_operator_that_overflowed_to_the_one_that_made_it(p
     ]
     assert (rows[5][1:3], rows[-2]) == (["999", "1.00e3"], ["… 4 more"])
     assert rows[6][0].endswith(MARKUP)
+    assert [page.input_value("#layer-kind"), *labels(page, "layers")] == [
+        "activation",
+        "first",
+        MARKUP,
+    ]
     page.press("#operator-rows .origin button", "Enter")
     page.locator("dialog[open] #tensor-name", has_text="[exp.").wait_for()
 

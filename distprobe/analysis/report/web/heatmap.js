@@ -51,7 +51,9 @@ function stepTicks(grid, most) {
   const round = range(n).map((i) => [i, Math.ceil(grid.first[i] / gap) * gap]).filter(([i, step]) => step <= grid.last[i]);
   const even = range(n).filter((i) => i % Math.ceil(n / most) === 0).map((i) => [i, grid.first[i]]);
   const starts = burstStarts(grid, n / most).map((i) => [i, grid.first[i]]);
-  const ticks = n <= most ? even : starts.length > 2 ? starts : starts.length > 1 || round.length < 2 ? even : round;
+  // Round steps would crowd together where the steps jump.
+  const liked = jumpsIn(grid).length ? starts.length > 2 && starts : round.length > 1 && round;
+  const ticks = (n > most && liked) || even;
   return { tickvals: ticks.map((tick) => tick[0]), ticktext: ticks.map((tick) => String(tick[1])) };
 }
 
@@ -107,7 +109,7 @@ function heatmapSizes(width, nRows, title) {
     xaxis: { title: { text: "" } },
   };
   const { margin, ...rest } = width < NARROW ? narrow : wide;
-  return { ...rest, margin, rowHeight, letters, height: height + margin.t + margin.b, plotWidth: width - margin.r - 6 * letters };
+  return { ...rest, margin, rowHeight: height / nRows, letters, height: height + margin.t + margin.b, plotWidth: width - margin.r - 6 * letters };
 }
 
 // `rows` have a key, a label and a cell for each of the grid's columns. A cell is null, or has a

@@ -75,7 +75,8 @@ function drawLayers() {
   const statistic = chosen("layer-statistic", STATISTICS);
   const isShare = SHARES.includes(statistic);
   const relative = view["layer-relative"] === "1" && !isShare;
-  const finding = [markedFinding()].find((each) => each && [each.kind, mappedKind(each)].includes(grid?.kind));
+  const marked = markedFinding();
+  const finding = marked && [marked.kind, mappedKind(marked)].includes(grid?.kind) ? marked : null;
   // A spike is drawn against what its rule measured it from, so that the two give one factor.
   const baselines = relative && finding?.statistic === statistic ? finding.usual : null;
   const rows = layerRows("layer", grid, (id) => layerCells(grid, id, statistic, relative, baselines?.[id - grid.start]));
