@@ -50,7 +50,9 @@ def _roles(rows: Sequence[Row], origin: Row) -> dict[int, str]:
 def _around(rows: Sequence[Row], origin: Row) -> list[Row]:
     """The neighbours of `origin`, its inputs, and the operator that made a NaN of its Inf."""
     roles, middle = _roles(rows, origin), rows.index(origin)
-    placed = [row | {"at": at, "role": roles.get(row["number"])} for at, row in enumerate(rows)]
+    placed: list[Row] = [
+        row | {"at": at, "role": roles.get(row["number"])} for at, row in enumerate(rows)
+    ]
     first_nan = next((row for row in placed[middle:] if row["role"] and row["n_nan"]), None)
     inputs = [row for row in placed if row["role"] == "input"][-_NEIGHBOURS:]
     return [
