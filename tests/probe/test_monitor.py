@@ -144,6 +144,13 @@ def test_the_pulse_has_the_unscaled_gradient_at_the_first_block_that_trains(tmp_
     assert [row["l2"] for row in rows] == pytest.approx(norms, rel=1e-6)
 
 
+def test_an_events_rows_keep_their_order_among_those_of_other_probes(tmp_path):
+    run_job(tmp_path, 2, faults={1: np.nan}, probes=["pulse", "inputs"])
+    rows = sorted(shards(tmp_path, step=1), key=lambda row: row["seq"])
+    kinds = [row["kind"] for row in rows if row["kind"] in ("input", "activation")]
+    assert kinds == ["input", *["activation"] * 3] * 2
+
+
 def test_frequent_spikes_are_rationed_and_a_nan_is_not(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(events, "BURST", 1)
     monkeypatch.setattr(events, "BEFORE", 4)

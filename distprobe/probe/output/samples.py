@@ -32,6 +32,8 @@ class Described(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     layout: Layout
+    # Its place in the step's order, if that was taken before it was read.
+    seq: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Sample:
     rates: Sequence[tuple[Rate, Rate]] = ()
     # Whether a probe gives these tensors their rows in this step anyway.
     has_rows: bool = False
-    # The places of their rows in the step's order, and last that of the pulse's own.
+    # A place in the step's order for each that has none yet, and last one for the pulse's row.
     places: Sequence[int] = ()
 
     def __len__(self) -> int:
@@ -88,7 +90,8 @@ class Sample:
         rates = [self.rates[group] for group in self.tensors.groups] or [(None, None)] * len(self)
         cells: list[Any] = []
         each = zip(self.tensors.each, rates, self.places[:-1], strict=True)
-        for (*what, shape, layout), rate, seq in each:
+        for (*what, shape, layout, own), rate, place in each:
+            seq = place if own is None else own
             # They were hashed as if they were whole, so a shard's hashes would not add up.
             unhashed = None if layout.region is None else {"fingerprint": None}
             cells += (*what, tuple(shape), layout, True, None, *rate, unhashed, (), seq)

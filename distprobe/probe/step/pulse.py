@@ -77,7 +77,8 @@ class Pulse:
             return
         for name, tensor, layout, slot, kind, *_ in items:
             if tensor is not None and tensor.is_floating_point():
-                described = Described(name, slot, kind, tensor.dtype, tensor.shape, layout)
+                seq = self._recorder.next_place(self._clock.step)
+                described = Described(name, slot, kind, tensor.dtype, tensor.shape, layout, seq)
                 with torch_private.unobserved():
                     self._waiting.add(described, tensor.detach(), may_wait)
         if len(self._outputs) >= _MAX_OUTPUTS:
