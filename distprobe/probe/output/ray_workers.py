@@ -1,6 +1,7 @@
 """Saves a Ray worker's rows whenever it may be done, since Ray ends workers with no exit handlers.
 
-A worker may be done when a task returns, or, under Ray Train, when it leaves its process group.
+A worker may be done when a task returns, or, under Ray Train, when its loop raises or it
+leaves its process group.
 """
 
 import os
@@ -18,6 +19,10 @@ from distprobe.probe.patching import patch_on_import
 FREE_SAVES, SAVE_INTERVAL = 20, 5.0
 _RESULT = "ray._private.serialization:SerializationContext.serialize"
 _DESTROY = "torch.distributed:destroy_process_group"
+_CAUGHT = (
+    "ray.train.v2._internal.execution.worker_group.thread_runner"
+    ":construct_user_exception_with_traceback"
+)
 
 
 def save_between_tasks(writer: Writer, errors: ErrorReporter) -> Callable[[], None]:
@@ -45,9 +50,15 @@ def save_between_tasks(writer: Writer, errors: ErrorReporter) -> Callable[[], No
             writer.pause(None)
         return original(*args, **keys)
 
+    def caught(original: Callable[..., Any], error: BaseException, *args: Any, **keys: Any) -> Any:
+        if os.getpid() == pid:
+            writer.pause(error)
+        return original(error, *args, **keys)
+
     def missing(target: str) -> None:
         errors.warn(target, f"{target} does not exist, so a Ray worker's last rows may be lost")
 
     undo.callback(patch_on_import(_RESULT, result, missing))
     undo.callback(patch_on_import(_DESTROY, destroy, missing))
+    undo.callback(patch_on_import(_CAUGHT, caught, missing))
     return undo.close

@@ -12,7 +12,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.probe.jobs import Toy, batch, whole
+from distprobe.format.attempts import read_ranks
+from distprobe.format.folder import open_folder
+from tests.probe.jobs import Toy, attach, batch, whole
+from tests.stacks import use_stacks
 
 STEPS = 3
 
@@ -84,6 +87,22 @@ class Actor(Rank):
 
     def keep(self, folder):
         _keep(self.steps, folder, "actors")
+
+
+def crash_on_ray_trains_thread(run_dir):
+    """What a worker of Ray Train goes through when its loop raises. It needs no cluster."""
+    use_stacks()
+    from ray.train.v2._internal.execution.worker_group.thread_runner import ThreadRunner
+
+    def loop():
+        attach(None, None, run_dir, "grads")
+        without_ray()
+        raise ValueError("no more data")
+
+    (runner := ThreadRunner()).run(loop)
+    runner._thread.join()
+    (record,) = read_ranks(open_folder(run_dir), 0)
+    return record
 
 
 def main(folder):

@@ -78,3 +78,9 @@ def test_ray_trains_checkpoints_are_checked_where_it_keeps_them(root):
     assert {(row["checkpoint"], row["matches_live"], row["weights_step"]) for row in rows} == {
         (str(file), True, step) for step, file in enumerate(kept)
     }
+
+
+def test_an_exception_that_ray_train_catches_is_recorded_as_a_failure(tmp_path):
+    env = ray_jobs.environment(tmp_path) | {"RAY_RAYLET_PID": "1"}
+    (record,) = run_ranks(ray_jobs.crash_on_ray_trains_thread, 1, tmp_path / "run", env=env)
+    assert (record.status, record.exception) == ("failed", "ValueError: no more data")
