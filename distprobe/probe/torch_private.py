@@ -669,6 +669,14 @@ def is_checkpointing(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
+def is_recomputing() -> bool:
+    """In a backward pass: whether torch's checkpointing, or a trainer's, is running a forward."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_checkpointing(frame):
+        frame = frame.f_back
+    return frame is not None or "Checkpoint" in type(running_node()).__name__
+
+
 def loader_index_method() -> tuple[type, str]:
     """The class of a DataLoader's iterators, and its method that draws a batch's indices."""
     return torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
@@ -679,6 +687,12 @@ def loader_turns(iterator: Any) -> tuple[int, int | None]:
     if not hasattr(iterator, "_send_idx"):
         return 0, 0
     return iterator._send_idx, iterator._rcvd_idx - 1 if iterator._in_order else None
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """What an ATen operator was given, by the names of its arguments."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:

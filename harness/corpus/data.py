@@ -124,7 +124,7 @@ def stream_in_every_worker(faulty):
     return fit(mlp(), DataLoader(Stream(12 * BATCH), BATCH, worker_init_fn=start, **WORKERS))
 
 
-@case("huggingface/transformers/issues/34204")
+@case("huggingface/transformers/issues/34204", rule="bad_loader", says="1 sample each")
 def processor_keeps_one_sample(faulty):
     """The processor takes a batch for one sample's images, so the model sees one sample a batch."""
 

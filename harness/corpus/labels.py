@@ -102,7 +102,7 @@ def completion_truncated(faulty):
     return fit(llama(), text_batches(collate_fn=collator, shortest=14), loss)
 
 
-@case("huggingface/transformers/pull/36607", world_size=2)
+@case("huggingface/transformers/pull/36607", world_size=2, rule="masked_labels", says="each cut")
 def shift_after_sharding(faulty):
     """Labels are shifted after the sequence is split between ranks, so one is lost at each cut."""
 

@@ -82,7 +82,7 @@ def dropout_in_policy(faulty):
     return fit(policy, text_batches(), loss, adamw(policy, 1e-3))
 
 
-@case("pytorch/pytorch/issues/51800", tensor="hidden")
+@case("pytorch/pytorch/issues/51800", tensor="hidden", rule="wrong_mode", says="spectral norm")
 def spectral_norm_in_eval(faulty):
     """A new spectral norm first runs in eval mode, without its power iteration, so it
     scales wrongly."""
@@ -100,7 +100,9 @@ def spectral_norm_in_eval(faulty):
     return fit(generator, point_batches(), loss)
 
 
-@case("huggingface/transformers/pull/33844", step=range(7), tensor=r"blocks\.")
+@case(
+    "huggingface/transformers/pull/33844", step=range(7), tensor=r"blocks\.", rule="dropout_in_eval"
+)
 def dropout_in_eval(faulty):
     """Attention applies its dropout in eval mode too, so validation losses are random and
     too high."""
@@ -118,7 +120,7 @@ def dropout_in_eval(faulty):
     return torch.stack(losses)
 
 
-@case("allenai/OLMo-core/pull/828", tensor=r"blocks\.")
+@case("allenai/OLMo-core/pull/828", tensor=r"blocks\.", rule="wrong_gradient", says="recomputes")
 def recomputed_dropout(faulty):
     """Checkpointing recomputes dropout with new masks, so the gradient is not that of the loss."""
 

@@ -65,7 +65,7 @@ def short_last_window(faulty):
     return model
 
 
-@case("NVIDIA-NeMo/Automodel/issues/1408")
+@case("NVIDIA-NeMo/Automodel/issues/1408", rule="wrong_objective", says="never joins")
 def auxiliary_loss_detached(faulty):
     """The load-balancing loss is computed but never joins the graph, so it gives no gradient."""
 
@@ -86,7 +86,11 @@ def auxiliary_loss_detached(faulty):
     return fit(Mixture(), point_batches(), loss)
 
 
-@case("labmlai/annotated_deep_learning_paper_implementations/issues/66")
+@case(
+    "labmlai/annotated_deep_learning_paper_implementations/issues/66",
+    rule="wrong_objective",
+    says="teacher",
+)
 def teacher_against_itself(faulty):
     """The distillation term compares the teacher with itself, so the student learns nothing
     from it."""
@@ -104,7 +108,7 @@ def teacher_against_itself(faulty):
     return fit(mlp(), point_batches(), loss)
 
 
-@case("huggingface/transformers/issues/28093")
+@case("huggingface/transformers/issues/28093", rule="wrong_objective", says="a constant")
 def balancing_loss_constant(faulty):
     """The load-balancing loss averages over the wrong axis, so it is a constant and
     balances nothing."""

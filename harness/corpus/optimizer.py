@@ -174,6 +174,7 @@ def dummy_step_counted(faulty):
 @case(
     "https://discuss.pytorch.org/t/obtaining-abnormal-changes-in-loss-and-accuracy/84911",
     tensor="head",
+    rule="frozen_head",
 )
 def nearly_all_frozen(faulty):
     """The new, random head is frozen with the backbone, so only the norms can learn."""
@@ -203,7 +204,12 @@ def freeze_never_applied(faulty):
     return fit(model if faulty else model.train(), point_batches())
 
 
-@case("Lightning-AI/pytorch-lightning/issues/1476", step=range(2))
+@case(
+    "Lightning-AI/pytorch-lightning/issues/1476",
+    step=range(2),
+    rule="bad_schedule",
+    says="micro-batches",
+)
 def scheduler_per_microbatch(faulty):
     """The scheduler steps on every micro-batch, so the warm-up is 4 times too short."""
     model = mlp()

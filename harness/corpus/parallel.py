@@ -104,7 +104,12 @@ def clipped_on_one_rank(faulty):
     return model
 
 
-@case("deepspeedai/DeepSpeed/pull/7985", world_size=2)
+@case(
+    "deepspeedai/DeepSpeed/pull/7985",
+    world_size=2,
+    rule="replica_drift",
+    says="gradient is not the same",
+)
 def last_microbatch_not_reduced(faulty):
     """Gradients are averaged before the last micro-batch is added, so the ranks' gradients
     differ."""
@@ -151,7 +156,7 @@ def clip_norm_omits_experts(faulty):
     return model
 
 
-@case("pytorch/pytorch/issues/84803", world_size=2, step=7, ranks=(1,))
+@case("pytorch/pytorch/issues/84803", world_size=2, step=7, ranks=(1,), rule="empty_batch")
 def transfer_of_zeros(faulty):
     """A copy between devices delivers zeros, so one rank trains on an empty batch from step 7."""
 
@@ -163,7 +168,7 @@ def transfer_of_zeros(faulty):
     return fit(DistributedDataParallel(mlp()), transferred())
 
 
-@case("mlfoundations/open_clip/issues/616", world_size=2)
+@case("mlfoundations/open_clip/issues/616", world_size=2, rule="wrong_gradient", says="gathered")
 def gather_without_gradient(faulty):
     """all_gather passes no gradient, so the contrastive loss's gradient is half of what it
     should be."""

@@ -60,7 +60,7 @@ def fully_masked_row(faulty):
     return fit(Decoder(blocks=(Local, Local)), batches, next_token)
 
 
-@case("huggingface/transformers/issues/29496", tensor="inv_freq|rotary")
+@case("huggingface/transformers/issues/29496", tensor="inv_freq|rotary", rule="rounded_positions")
 def rotary_in_bfloat16(faulty):
     """The rotary frequencies are cast to bfloat16, so positions past 256 are rounded together."""
     model = Decoder()
@@ -76,7 +76,7 @@ def rotary_in_bfloat16(faulty):
     return fit(model, batches, loss)
 
 
-@case("X-GenGroup/Flow-Factory/pull/186", step=range(2))
+@case("X-GenGroup/Flow-Factory/pull/186", step=range(2), rule="wrong_gradient", says="the cast")
 def stale_autocast_cache(faulty):
     """One autocast region spans the whole loop, so forwards keep using the first step's
     cast weights."""

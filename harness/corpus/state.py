@@ -72,7 +72,7 @@ def strict_false(faulty):
     return fit(model, text_batches(), next_token)
 
 
-@case("huggingface/transformers/pull/35913", tensor="gain")
+@case("huggingface/transformers/pull/35913", tensor="gain", rule="uninitialised")
 def new_weight_uninitialised(faulty):
     """A weight that the checkpoint lacks is never initialised, so it holds whatever was in
     memory."""
@@ -107,7 +107,7 @@ def attempt(saved, restored, start, end):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
-@case("NVIDIA-NeMo/Automodel/issues/763", step=12)
+@case("NVIDIA-NeMo/Automodel/issues/763", step=12, rule="bad_resume", says="scheduler")
 def resume_without_scheduler(faulty):
     """A resumed job does not load its scheduler, so the learning rate starts again from step 0."""
     saved = {}
@@ -116,7 +116,12 @@ def resume_without_scheduler(faulty):
 
 
 # With no optimizer state, nothing in the job says that its first step is the thirteenth.
-@case("CodefyUI/CodefyUI/pull/147", step=range(0, 13, 12))
+@case(
+    "CodefyUI/CodefyUI/pull/147",
+    step=range(0, 13, 12),
+    rule="bad_resume",
+    says="not its optimizer state",
+)
 def resume_without_optimizer(faulty):
     """A resumed job builds a new optimizer, so Adam's moments and step count are lost."""
     saved = {}

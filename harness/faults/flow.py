@@ -297,3 +297,12 @@ def graph_convolution(_):
             return self.linear(adjacency @ x)
 
     return Nodes(), lambda model: classify(model(torch.randn(6, 5), torch.rand(6, 6)))
+
+
+@fault("dropout_in_eval", "after")
+def dropout_whatever_the_mode(bad):
+    class Functional(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.1, bad or self.training)
+
+    return Transformer(causal, after=Functional()), next_token

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 STEPS = 12
 # For each job: the rule, words of the message, and the step.
@@ -177,6 +178,65 @@ def detached_penalty(bad):
     return fit(mlp(), loss)
 
 
+class Routed(nn.Module):
+    """Keeps a penalty on its gates for the job to add, and a part of its loss for the log."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.router = mlp(), nn.Linear(8, 4)
+
+    def forward(self, x, y):
+        gates = self.router(x).softmax(1)
+        self.aux_loss = gates.mean(0).square().sum()
+        each = F.cross_entropy(self.body(x) * gates, y, reduction="none")
+        return {"loss": each.sum() / len(x), "class_loss": each.mean()}
+
+
+@fault("wrong_objective", "never joins the loss, so it trains nothing: the aux_loss that model")
+def auxiliary_loss_forgotten(bad):
+    def loss(model):
+        main = model(*points())["loss"]
+        return main if bad else main + model.aux_loss
+
+    return fit(Routed(), loss, steps=4)
+
+
+@fault("wrong_objective", "is a constant")
+def entropy_of_the_wrong_mean(bad):
+    def loss(model):
+        x, y = points()
+        logits = model(x)
+        usage = logits.softmax(1).mean(int(bad))
+        return F.cross_entropy(logits, y) + (usage * usage.log()).sum()
+
+    return fit(mlp(), loss, steps=4)
+
+
+@fault("wrong_objective", "compares a tensor with itself")
+def consistency_with_itself(bad):
+    def loss(model):
+        x, y = points()
+        one, other = model(x), model(x + 0.1)
+        return F.cross_entropy(one, y) + F.mse_loss(one, (one if bad else other).detach())
+
+    return fit(mlp(), loss, steps=4)
+
+
+@fault("wrong_objective", "learns nothing from its teacher")
+def teacher_on_both_sides(bad):
+    """Its twin starts a sum at 0, and takes its labels from the teacher."""
+    teacher = mlp().requires_grad_(False)
+
+    def loss(model):
+        x, y = points()
+        taught = teacher(x)
+        if bad:
+            return F.cross_entropy(model(x), y) + F.mse_loss(taught, taught)
+        return sum([F.cross_entropy(model(x), taught.argmax(1))])
+
+    return fit(mlp(), loss, steps=4)
+
+
 @fault("wrong_objective", "a minus sign")
 def likelihood_negated(bad):
     return fit(mlp(), lambda model: (-0.1 if bad else 0.1) * classify(model))
@@ -230,6 +290,13 @@ def policy_with_dropout(bad):
     return fit(policy, loss)
 
 
+@fault("wrong_mode", "the spectral norm of 2")
+def spectral_norm_never_iterated(bad):
+    model = mlp()
+    nn.utils.spectral_norm(model[2]).train(not bad)
+    return fit(model, steps=4)
+
+
 @sound
 def frozen_backbone():
     backbone = mlp(8, nn.Dropout).requires_grad_(False).eval()
@@ -245,6 +312,43 @@ def adversarial_training():
         return classify(model.train(), ((x + 0.1 * x.grad.sign()).detach(), y))
 
     return fit(mlp(middle=nn.Dropout), loss)
+
+
+# The gradient
+
+
+@fault("wrong_gradient", "the cast of 4.bias from step 0", step=1)
+def autocast_around_the_loop(bad):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16, cache_enabled=bad):
+        return fit(mlp(), steps=4)
+
+
+def recomputed(middle, **options):
+    """Two calls of one checkpointed block."""
+
+    def loss(model):
+        x, y = points()
+        for _ in range(2):
+            x = checkpoint(model[0], x.requires_grad_(), **options)
+        return classify(model[1], (x, y))
+
+    return fit(nn.Sequential(mlp(8, middle), mlp()), loss, steps=4)
+
+
+@fault("wrong_gradient", "recomputes 0.1 (Dropout) differently")
+def recomputed_with_new_masks(bad):
+    return recomputed(nn.Dropout, use_reentrant=True, preserve_rng_state=not bad)
+
+
+@fault("wrong_gradient", "recomputes 0.1 (Noise) differently")
+def recomputed_with_its_own_generator(bad):
+    class Noise(nn.Module):
+        own = torch.Generator(torch.get_default_device()).manual_seed(0) if bad else None
+
+        def forward(self, x):
+            return x + torch.randn(x.shape, generator=self.own)
+
+    return recomputed(Noise, use_reentrant=False)
 
 
 # The optimizer
@@ -332,6 +436,22 @@ def scheduler_forgotten(bad):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     schedule = lr_scheduler.LinearLR(optimizer, 0.01)
     return fit(model, classify, optimizer, lambda _: bad or schedule.step())
+
+
+@fault("bad_schedule", "on each of a step's 3 micro-batches")
+def scheduler_for_each_micro_batch(bad):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    schedule = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100)
+
+    def loss(model):
+        for _ in range(2):
+            (classify(model) / 3).backward()
+            if bad:
+                schedule.step()
+        return classify(model) / 3
+
+    return fit(model, loss, optimizer, lambda _: schedule.step())
 
 
 @fault("stepped_twice", "0.weight is in the optimizer twice")
@@ -435,6 +555,47 @@ def state_from_a_dummy_step(bad):
     return fit(model, classify, optimizer)
 
 
+def with_a_new_head():
+    model = mlp()
+    model.load_state_dict(model[:-1].state_dict(), strict=False)
+    return model
+
+
+@fault("uninitialised", "4.bias was never initialised: the checkpoint lacks it")
+def new_bias_of_stale_integers(bad):
+    model = with_a_new_head()
+    model[4].bias.data[:2] = torch.tensor([7, 4096]).int().view(torch.float32) if bad else 0
+    return fit(model, steps=4)
+
+
+@fault("frozen_head", "4.weight has never been trained")
+def new_head_frozen(bad):
+    model = with_a_new_head()
+    nn.init.normal_(model[4].weight, std=0.02)
+    model[4 if bad else 2].requires_grad_(False)
+    return fit(model, steps=4)
+
+
+@sound
+def fixed_random_classifier():
+    model = mlp(16)
+    model[4].requires_grad_(False)
+    return fit(model, steps=4)
+
+
+@fault("rounded_positions", "inv_freq are cast to bfloat16")
+def frequencies_cast(bad):
+    """Its twin has sequences whose positions bfloat16 holds exactly."""
+
+    def loss(model):
+        ids = torch.randint(30, (2, 257 if bad else 256))
+        return F.cross_entropy(model(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+    model = Recurrent()
+    model.register_buffer("inv_freq", 0.1 ** torch.arange(4.0).bfloat16())
+    return fit(model, loss, steps=2)
+
+
 @fault("not_loaded", "overwritten before training")
 def initialised_again(bad):
     model = mlp()
@@ -476,6 +637,35 @@ def sorted_by_class(bad):
 def every_other_batch(bad):
     batches = iter(DataLoader(data(200), 8))
     return fit(mlp(), lambda model: classify(model, [next(batches) for _ in range(1 + bad)][-1]))
+
+
+@fault("bad_loader", "hold 2 samples each, though its batch_size is 8")
+def collator_cuts_the_batch(bad):
+    def collate(rows):
+        return default_collate(rows[:2] if bad else rows)
+
+    batches = iter(DataLoader(data(200), 8, collate_fn=collate))
+    return fit(mlp(), lambda model: classify(model, next(batches)), steps=5)
+
+
+@sound
+def samples_packed_into_one_row():
+    def collate(rows):
+        return [each[None] for each in default_collate(rows)]
+
+    batches = iter(DataLoader(data(200), 8, collate_fn=collate))
+    return fit(mlp(), lambda model: classify(model, [x[0] for x in next(batches)]), steps=5)
+
+
+@fault("empty_batch", "is all zeros", step=4)
+def batch_of_zeros(bad):
+    kept = iter([1, 1, 1, 1, 0 if bad else 0.5])
+
+    def loss(model):
+        x, y = points()
+        return classify(model, (x * next(kept), y))
+
+    return fit(mlp(), loss, steps=5)
 
 
 @fault("bad_loader", "set_epoch is never called", step=4)

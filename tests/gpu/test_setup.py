@@ -20,6 +20,12 @@ JOBS = [
     setup.cleared_for_each_micro_batch,
     setup.initialised_again,
     setup.buffer_of_garbage,
+    setup.auxiliary_loss_forgotten,
+    setup.entropy_of_the_wrong_mean,
+    setup.teacher_on_both_sides,
+    setup.recomputed_with_new_masks,
+    setup.spectral_norm_never_iterated,
+    setup.new_head_frozen,
 ]
 
 
@@ -42,6 +48,8 @@ def waits_of(job):
 @pytest.mark.parametrize("job", JOBS)
 def test_a_fault_is_named_with_no_further_wait(job, tmp_path):
     rule, says, _ = setup.FAULTS[job]
+    # Module calls are watched only in a job that has compiled nothing.
+    torch.compiler.reset()
     alone = waits_of(job)
     with distprobe.attach(probes=["setup", "inputs"], run_dir=tmp_path, on_error="raise"):
         probed = waits_of(job)

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import distprobe
 from distprobe.analysis.diagnose.context import RuleContext
 from distprobe.analysis.diagnose.rules import RULES
+from distprobe.analysis.diagnose.training.data import EMPTY_BATCH
+from distprobe.probe import torch_private
 from distprobe.probe.patching import patched_names
 from harness.faults import setup
 from tests.ranks import run_ranks
@@ -36,6 +38,13 @@ def small_heap():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Module calls are watched only in a job that has compiled nothing, as earlier tests have."""
+    if torch_private.has_compiled():
+        torch.compiler.reset()
+
+
 def train(job, folder, probes=("setup", "inputs")):
     torch.manual_seed(0)
     with distprobe.attach(probes=list(probes), run_dir=folder, on_error="raise", merge=False):
@@ -49,7 +58,7 @@ def probes_for(job):
 
 def found(folder):
     """Only the rules about the set-up, which is far quicker than all of them."""
-    rules = [rule for rule in RULES if ".setup." in rule.find.__module__]
+    rules = [rule for rule in RULES if ".setup." in rule.find.__module__] + [EMPTY_BATCH]
     with closing(RuleContext(distprobe.open_run(folder)._reader)) as context:
         findings = [(rule.name, f) for rule in rules for f in rule.find(context, rule.limits)]
         assert all(context.run.sql(finding.query).num_columns for _, finding in findings)
@@ -82,6 +91,8 @@ def test_a_method_that_resembles_a_fault_is_left_alone(job, tmp_path):
 def test_weights_and_random_numbers_are_the_same_with_the_probe(tmp_path):
     def job():
         models = (setup.end_masked(False), setup.left_in_eval(False), setup.loader_restarted(False))
+        models += (setup.recomputed_with_new_masks(True), setup.auxiliary_loss_forgotten(False))
+        models += (setup.autocast_around_the_loop(True), setup.entropy_of_the_wrong_mean(False))
         return [*(weight for model in models for weight in model.parameters()), torch.rand(1)]
 
     torch.manual_seed(0)
@@ -113,6 +124,32 @@ def test_the_counts_of_labels_are_those_of_the_batches(tmp_path):
 
     train(lambda: setup.language(labels), tmp_path)
     assert [fact["0.counted"] for fact in facts(tmp_path, "update")] == counts[:8]
+
+
+def test_module_calls_are_watched_on_two_steps_and_no_others(tmp_path):
+    watched = []
+
+    def loss(model):
+        value = setup.classify(model)
+        hooked = bool(torch.nn.modules.module._global_forward_hooks)
+        watched.append((hooked, any(name.endswith("Function.apply") for name in patched_names())))
+        return value
+
+    train(lambda: setup.fit(setup.mlp(), loss, steps=5), tmp_path)
+    assert watched == [(step in (1, 2),) * 2 for step in range(5)]
+
+
+def test_a_model_that_is_compiled_during_a_watched_step_is_compiled_once(tmp_path):
+    graphs, steps, model = [], iter(range(5)), setup.mlp()
+    rest = torch.compile(lambda x: model[4](x), backend=lambda g, _: graphs.append(g) or g)
+
+    def loss(model):
+        x, y = setup.points()
+        x = model[:4](x)
+        return torch.nn.functional.cross_entropy(rest(x) if next(steps) else model[4](x), y)
+
+    train(lambda: setup.fit(model, loss, steps=5), tmp_path, ["setup"])
+    assert len(graphs) == 1
 
 
 def patched_after_a_step(folder):

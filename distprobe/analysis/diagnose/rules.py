@@ -16,6 +16,7 @@ from distprobe.analysis.diagnose.resources.speed import SLOW_LOADER, SLOW_RANK
 from distprobe.analysis.diagnose.restarts.checkpoints import CHECKPOINT_MISMATCH, UNCHECKED_WEIGHTS
 from distprobe.analysis.diagnose.restarts.resume import BAD_RESUME
 from distprobe.analysis.diagnose.setup.accumulation import LOST_GRADIENTS, UNEVEN_WEIGHTING
+from distprobe.analysis.diagnose.setup.gradient import WRONG_GRADIENT
 from distprobe.analysis.diagnose.setup.labels import MASKED_LABELS, MISALIGNED_LABELS
 from distprobe.analysis.diagnose.setup.loader import BAD_LOADER
 from distprobe.analysis.diagnose.setup.modes import WRONG_MODE
@@ -28,8 +29,14 @@ from distprobe.analysis.diagnose.setup.optimizer import (
     WRONG_DECAY,
 )
 from distprobe.analysis.diagnose.setup.schedule import BAD_SCHEDULE
-from distprobe.analysis.diagnose.setup.state import NOT_LOADED, UNINITIALISED, UNTIED
-from distprobe.analysis.diagnose.training.data import DUPLICATE_DATA, REPLAYED_DATA
+from distprobe.analysis.diagnose.setup.state import (
+    FROZEN_HEAD,
+    NOT_LOADED,
+    ROUNDED_POSITIONS,
+    UNINITIALISED,
+    UNTIED,
+)
+from distprobe.analysis.diagnose.training.data import DUPLICATE_DATA, EMPTY_BATCH, REPLAYED_DATA
 from distprobe.analysis.diagnose.training.initialisation import IDENTICAL_INIT
 from distprobe.analysis.diagnose.training.learning import NO_GRADIENT, NOT_UPDATED
 
@@ -41,6 +48,7 @@ RULES: tuple[Rule, ...] = (
     MASKED_LABELS,
     WRONG_OBJECTIVE,
     LOST_GRADIENTS,
+    WRONG_GRADIENT,
     NON_FINITE,
     REPLICA_DRIFT,
     UNSYNCED_GRADS,
@@ -62,8 +70,12 @@ RULES: tuple[Rule, ...] = (
     STEPPED_TWICE,
     OPTIMIZER_REBUILT,
     UNTIED,
+    FROZEN_HEAD,
+    EMPTY_BATCH,
     BAD_LOADER,
     WRONG_MODE,
+    leaks.DROPOUT_IN_EVAL,
+    ROUNDED_POSITIONS,
     REPLAYED_DATA,
     TINY_UPDATES,
     UNEVEN_WEIGHTING,

@@ -16,6 +16,7 @@ from distprobe.probe.model.wrappers import called_children
 from distprobe.probe.output.recorder import quietly
 from distprobe.probe.output.rows import Item
 from distprobe.probe.preflight.checks import Experiments, Result
+from distprobe.probe.preflight.evaluation import dropout_in_eval
 from distprobe.probe.preflight.roles import find_causal, main_input
 from distprobe.probe.preflight.sandbox import Sandbox
 from distprobe.probe.preflight.targets import Target, targets_under
@@ -128,6 +129,7 @@ class Preflight(Collector):
         n_positions = call.inputs[slot].shape[:2].numel()
         if any(target.values.numel() % n_positions == 0 for target in targets):
             del checks["pooling"]
+        checks["evaluation"] = partial(dropout_in_eval, call)
         found = list(checks.items())
         if causal and causal.axis == 1 and main not in (None, slot):
             # An encoder's input has padding of its own.

@@ -35,6 +35,8 @@ _FEATURES = 64
 _MAX_KEPT = 2**26
 # What stands in for a weight that is all zeros, which would hide what flows through it.
 _STAND_IN = 0.02
+# What stands for any operator that drops at random, among the names of a rerun's operators.
+DROPOUT = "dropout"
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
 
 
@@ -75,6 +77,13 @@ def _excerpt(tensor: Tensor) -> Tensor:
     return values.to("cpu", torch.float32, copy=True)
 
 
+def _drops(name: str, given: Mapping[str, Any]) -> bool:
+    """On the CPU, dropout fills a mask with `bernoulli_`. Fused attention has its own."""
+    if name == "native_dropout":
+        return given.get("train") is not False and given["p"] > 0
+    return name == "bernoulli_" or bool(given.get("dropout_p"))
+
+
 class _Guard(torch_private.QuietDispatchMode):
     def __init__(self, shared: set[int], operators: list[str]) -> None:
         super().__init__()
@@ -91,6 +100,8 @@ class _Guard(torch_private.QuietDispatchMode):
         if name == "native_batch_norm" and not args[5]:
             name = "frozen_norm"
         self._operators.append(name)
+        if _drops(name, torch_private.named_arguments(func, args, kwargs)):
+            self._operators.append(DROPOUT)
         return func(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from distprobe.probe.hooks.modules import Found
 from distprobe.probe.setup.facts import Fact
-from distprobe.probe.setup.graph import Node, operation
+from distprobe.probe.step.graph import Node, operation
 from distprobe.probe.torch_private import node_setting, saved_tensor
 
 # The label at position t is compared with the token at t plus each of these.
@@ -145,6 +145,9 @@ def alignment(tokens: Tensor, labels: Tensor, ignored: int, mask: Tensor | None)
             "rows": len(tokens),
             "width": width,
             "rows_unlabelled": (~counted.any(1)).sum(),
+            "token_sum": tokens.sum(),
+            "last_labelled": counted[:, width - 1 :].sum(),
+            "before_last_labelled": counted[:, width - 2 : width - 1].sum(),
             "counted": counted.sum(),
             "compared": compared.sum(1),
             "equal": equal.sum(1),

@@ -82,6 +82,7 @@ class LoaderTally:
             "dataset": type(loader.dataset).__name__,
             "iterable": iterable,
             "workers": loader.num_workers,
+            "batch_size": loader.batch_size,
             "samplers": [type(sampler).__name__ for sampler in samplers],
             "forked_generator": forked_generator(loader),
         }
@@ -101,6 +102,9 @@ class LoaderTally:
         # The samples in its first batches, and the shapes that one sample has had.
         self.rows = 0
         self.shapes: set[torch.Size] = set()
+        # The shapes of the tensors in the first batch, and how many later ones had just those.
+        self._first_shapes: list[list[int]] = []
+        self._alike = 0
         # For each field, the position in its epoch and the fingerprint of each first batch.
         self._fields: dict[str, list[tuple[int, int]]] = defaultdict(list)
 
@@ -117,6 +121,9 @@ class LoaderTally:
             self.shapes.clear()
             return
         found = [(k, t) for k, t in tensors_in(batch) if type(t) is Tensor and not t.is_nested]
+        shapes = [list(tensor.shape) for _, tensor in found[: 4 * _FIELDS]]
+        self._first_shapes = self._first_shapes or shapes
+        self._alike += self._position > 1 and shapes == self._first_shapes
         if found and found[0][1].ndim > 1:
             self.rows += len(found[0][1])
             self.shapes.add(found[0][1].shape[1:])
@@ -151,4 +158,6 @@ class LoaderTally:
             "starts": list(self.starts),
             "sampler_epochs": list(self._sampler_epochs),
             "fields": fields,
+            "shapes": self._first_shapes,
+            "alike": self._alike,
         }

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from distprobe.probe.setup.facts import Fact
-from distprobe.probe.setup.graph import Node, is_rescaling, operands, operation, source
+from distprobe.probe.step.graph import Node, is_rescaling, operands, operation, source
 from distprobe.probe.torch_private import node_setting, output_shape, saved_tensor
 
 CLASS_LOSSES = ("NllLoss", "NllLoss2D")
 _TARGET_LOSSES = ("BinaryCrossEntropyWithLogits", "BinaryCrossEntropy")
-_DISTANCES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+DISTANCES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _NORMALISERS = ("LogSoftmax", "Softmax", "Logsumexp", "Sigmoid")
 # A job that pairs every sample with every other on purpose makes a row or a column with these.
 _PAIRING = ("Unsqueeze", "T", "Transpose", "Permute")
@@ -105,7 +105,7 @@ def _term(node: Node, users: Sequence[Node]) -> Fact | None:
         direct = all(operation(user) in ("Mul", "Div", "Add", "Mean") for user in users)
         reduced = direct and node_setting(node, "reduction") != 0
         return {"loss": "NllLoss", "reduced": reduced} | _given(node) | _class_loss(node)
-    if name in (*_TARGET_LOSSES, *_DISTANCES):
+    if name in (*_TARGET_LOSSES, *DISTANCES):
         reduced = node_setting(node, "reduction") != 0
         return {"loss": name, "reduced": reduced} | _given(node) | _target_loss(node)
     if name in _NORMALISERS:

@@ -15,6 +15,7 @@ from distprobe.probe.model.inspection import Model
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.recorder import quietly
 from distprobe.probe.setup import modes, optimizers, state
+from distprobe.probe.setup.calls import Calls
 from distprobe.probe.setup.facts import Fact, Facts
 from distprobe.probe.setup.history import History
 from distprobe.probe.setup.loaders import LoaderTally
@@ -25,6 +26,8 @@ from distprobe.probe.step.clock import Clock
 KIND = "setup"
 # The steps that are described, and those of them whose losses' terms are.
 FIRST_STEPS, DETAILED_STEPS = 8, 2
+# The steps whose module calls are watched. Not the first, which shows whether the job compiles.
+_WATCHED_STEPS = (1, 2)
 # After the first steps, the tallies go into the record this seldom.
 _PUBLISH_EVERY = 16
 _MOST_OF_A_KIND = 8
@@ -44,6 +47,7 @@ class Setup:
         self.others_train = False
         self._inputs: Found = []
         self._passes: Passes | None = None
+        self._calls: Calls | None = None
         self._loaders: list[LoaderTally] = []
         # The counts of samples and of clippings at the last update, and of clippings at its passes.
         self._rows_given = self._clips = self._clips_at_backward = 0
@@ -98,6 +102,9 @@ class Setup:
             self.history.training = True
         if self._early:
             self._random_state = modes.random_state()
+            if self._clock.n_ended in _WATCHED_STEPS and self._calls is None:
+                if not (torch_private.has_compiled() or torch_private.compiles_backward()):
+                    self._calls = Calls(self._catalog.models.values(), self._guarded)
         for key, model in self._catalog.models.items() if self._early else ():
             if key not in self._described:
                 self._described.add(key)
@@ -111,6 +118,8 @@ class Setup:
         for kind, found in (
             ("load", state.loads(model, pasts)),
             ("overwritten", () if self._clock.n_ended else state.overwritten(model, pasts)),
+            ("left_out", state.left_out(model, pasts)),
+            ("head", state.frozen_head(model, pasts)),
             ("emptied", state.emptied(model, pasts)),
             ("tie", state.broken_ties(model, pasts)),
             ("setting", modes.extremes(model)),
@@ -162,8 +171,9 @@ class Setup:
                 detailed = self._clock.n_ended < DETAILED_STEPS
                 self._passes = Passes(self._facts, step, weights, detailed)
                 self._clips_at_backward = self.history.clips if self.history else 0
+            teachers = self._calls.teachers if self._calls else None
             with quietly():
-                self._passes.starts(loss, models[0], inputs, self._clock.loss_scale)
+                self._passes.starts(loss, models[0], inputs, self._clock.loss_scale, teachers)
 
     def _check_modes(self, model: Model) -> None:
         """Look through the model whenever one of a few of its modules has changed its mode."""
@@ -180,6 +190,8 @@ class Setup:
                 self._add("mode", {"model": model.name, "changed": bool(before)} | (found or {}))
 
     def _backward_ended(self) -> None:
+        if self._calls is not None and not torch_private.in_backward():
+            self._calls.backward_ended()
         if self._passes is not None:
             with quietly():
                 self._passes.ends()
@@ -247,13 +259,18 @@ class Setup:
         if not self._on and self.history is not None and not torch_private.has_compiled():
             self.history.close()
             self.history = None
+        if self._calls is not None:
+            self._calls.close()
         self.step_ended()
+        self._calls = None
 
     def _step_ended(self) -> None:
         if self._passes is not None:
             with quietly():
                 self._passes.ends()
         self._passes, self._inputs = None, []
+        for kind, fact in self._calls.facts() if self._calls else ():
+            self._add(kind, fact)
         if self.history is not None:
             self._rates.step_ended(self.history.schedulers, self._clock.step.number)
         n_ended = self._clock.n_ended
@@ -273,5 +290,7 @@ class Setup:
 
     def close(self) -> None:
         self._hooks.renew({})
+        if self._calls is not None:
+            self._calls.close()
         self._guarded(self._publish)()
         self._on, self._passes, self._inputs = False, None, []

@@ -1,6 +1,7 @@
 """Describes the backward passes of one of an attempt's first steps."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from distprobe.probe import torch_private
 from distprobe.probe.hooks.modules import Found
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.weights import Weight
-from distprobe.probe.setup import labels, objective
+from distprobe.probe.setup import idle, labels, objective, wiring
 from distprobe.probe.setup.facts import Fact, Facts
-from distprobe.probe.setup.graph import Node, operation, walk
 from distprobe.probe.setup.optimizers import sizes
+from distprobe.probe.step.graph import Node, is_layer, operation, walk
 from distprobe.probe.torch_private import node_setting, saved_tensor
 
-_MOST_PASSES = 8
+_MOST_PASSES, _MOST_NODES = 8, 2000
 
 
 def _named(inputs: Found, name: str) -> Tensor | None:
@@ -34,16 +35,19 @@ class Passes:
         self.count = 0
         self._open: Fact | None = None
         self._weight: objective.LabelWeight | None = None
+        self._softmax: idle.FlatSoftmax | None = None
         self._passes: list[Fact] = []
 
-    def starts(self, loss: Tensor, model: Model, inputs: Found, scale: Any) -> None:
+    def starts(
+        self, loss: Tensor, model: Model, inputs: Found, scale: Any, teachers: idle.Teachers | None
+    ) -> None:
         self.count += 1
         self.ends()
         if loss.grad_fn is None or model.inner is None:
             return
         # Of many passes, the first few and the last are kept.
         del self._passes[_MOST_PASSES - 1 :]
-        near = list(walk(loss.grad_fn, objective_only=True))
+        near = list(islice(walk(loss.grad_fn, is_layer), _MOST_NODES))
         losses = [node for node in near if operation(node) in objective.CLASS_LOSSES]
         self._open = {
             "before": sizes(self._weights, gradients=True),
@@ -71,6 +75,14 @@ class Passes:
         self._open["for_inputs"] = not all(isinstance(leaf, nn.Parameter) for leaf in leaves)
         if torch_private.is_plain(loss):
             self._open |= objective.constant_part(loss, near)
+        if self.count == 1:
+            self._open |= wiring.stale_copy(nodes, model, self._step) | wiring.spliced(near)
+            self._open |= idle.compares_with_itself(near)
+            self._open["last_layer_frozen"] = wiring.last_layer_is_frozen(near)
+            if teachers is not None and "constant" in self._open:
+                self._open |= teachers.ignored_by(near)
+            if not torch_private.compiles_backward():
+                self._softmax = idle.FlatSoftmax(near)
         if self._detailed:
             for term in objective.terms(near):
                 self._facts.add("term", self._step, term)
@@ -116,7 +128,9 @@ class Passes:
         fact, weight, self._open, self._weight = self._open, self._weight, None, None
         if weight is not None:
             weight.close()
+        softmax, self._softmax = self._softmax, None
         if fact is not None:
+            fact |= softmax.close() if softmax else {}
             fact["after"] = sizes(self._weights, gradients=True)
             if weight is not None and weight.factor is not None:
                 fact |= {"factor": weight.factor, "is_mean": weight.is_mean}

@@ -1,5 +1,6 @@
 """Describes a model as training finds it: its buffers, and what became of its loads and ties."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from distprobe.stats.transfer import upload
 # Buffers of one name in like modules are filled alike, so the first of each stands for all.
 _MOST_BUFFERS, _MOST_ELEMENTS = 32, 2**20
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+# No initialiser gives a smaller value than this, but for 0.
+_MINUTE = 1e-20
 Pasts = Mapping[nn.Module, Past]
 
 
@@ -36,6 +39,7 @@ def _values(buffer: Tensor) -> Fact:
         "nan": values.isnan().sum(),
         "nonzero": (values != 0).sum(),
         "subnormal": ((values != 0) & (values.abs() < _SMALLEST_NORMAL)).sum(),
+        "minute": ((values != 0) & (values.abs() < _MINUTE)).sum(),
         # A mask has two values, and a constant one.
         "between": ((values != values.min()) & (values != values.max())).sum(),
     }
@@ -60,6 +64,7 @@ def buffers(model: Model, pasts: Pasts) -> Iterator[Fact]:
                 "module_type": weight.module_type,
                 "numel": buffer.numel(),
                 "is_float": buffer.is_floating_point() or buffer.is_complex(),
+                "dtype": str(buffer.dtype).removeprefix("torch."),
                 "saved": weight.is_saved(),
                 "emptied": id(buffer) in emptied,
                 "unwritten": emptied.get(id(buffer), False),
@@ -80,8 +85,8 @@ def _renamed(missing: list[str], unexpected: list[str]) -> list[tuple[str, str]]
     return longer or [(key, tail) for key in missing for tail in tails(key) if tail in given]
 
 
-def loads(model: Model, pasts: Pasts) -> Iterator[Fact]:
-    """The loads that left parameters out, unless a load of the part that holds them made up."""
+def _unfilled(model: Model, pasts: Pasts) -> Iterator[tuple[str, Past, dict[str, Any], list[str]]]:
+    """Each loaded part, its parameters, and the names of those that no load of any part filled."""
     found = list(_pasts(model, pasts))
     filled = {
         id(parameter)
@@ -95,6 +100,70 @@ def loads(model: Model, pasts: Pasts) -> Iterator[Fact]:
         missing = [
             n for n, p in parameters.items() if n in (past.missing or ()) and id(p) not in filled
         ]
+        yield prefix, past, parameters, missing
+
+
+def _is_readable(tensor: Any) -> bool:
+    plain = torch_private.is_plain(tensor) and tensor.is_floating_point()
+    return bool(plain and tensor.numel() and tensor.untyped_storage().size())
+
+
+def _new_parameters(model: Model, pasts: Pasts) -> dict[str, Any]:
+    """What a load of most of the model left out. A load of adapters alone leaves out far more."""
+    return {
+        join_name(prefix, name): parameters[name]
+        for prefix, _, parameters, missing in _unfilled(model, pasts)
+        if 2 * len(missing) < len(parameters)
+        for name in missing
+    }
+
+
+def left_out(model: Model, pasts: Pasts) -> Iterator[Fact]:
+    """The values of one of each kind of parameter that the checkpoint lacks."""
+    new = _new_parameters(model, pasts).items()
+    kinds = {re.sub(r"\d+", "", name): (name, parameter) for name, parameter in reversed(new)}
+    for name, parameter in reversed(kinds.values()):
+        if _is_readable(parameter):
+            yield {"name": name} | _values(parameter)
+
+
+def frozen_head(model: Model, pasts: Pasts) -> Iterator[Fact]:
+    """The last linear layer, if it is frozen in a model of which something else trains."""
+    linear = (w for w in reversed(model.parameters) if w.module_type == "Linear")
+    head = next((weight for weight in linear if weight.attribute == "weight"), None)
+    trained = [weight.held() for weight in model.parameters if weight.trainable()]
+    if head is None or head.trainable() or not trained:
+        return
+    if _is_readable(values := head.held()) and values.ndim == 2 and values.numel() > 1:
+        rows = values.detach()[: max(1, _MOST_ELEMENTS // values.shape[1])].float()
+        yield {
+            "name": head.name,
+            "fan_in": values.shape[1],
+            "abs_max": rows.abs().max(),
+            "std": rows.std(),
+            "left_out": any(each is values for each in _new_parameters(model, pasts).values()),
+            "loaded": any(past.missing is not None for _, _, past in _pasts(model, pasts)),
+            "matrices_train": any(each.ndim > 1 for each in trained),
+        }
+
+
+def spectral_fit(module: nn.Module) -> Tensor | None:
+    """For a spectral norm, the cosine between u and W v. One power iteration makes it 1."""
+    u = torch_private.own_tensor(module, "weight_u", is_buffer=True)
+    if u is None or "Transpose" in type(module).__name__:
+        return None
+    v, weight = (getattr(module, name, None) for name in ("weight_v", "weight_orig"))
+    if not all(map(_is_readable, (u, v, weight))) or weight is None or v is None:
+        return None
+    if len(weight) != len(u) or weight.numel() != len(u) * len(v):
+        return None
+    image = (weight.detach().float().reshape(len(u), -1) * v).sum(1)
+    return (image * u).sum().abs() / image.norm()
+
+
+def loads(model: Model, pasts: Pasts) -> Iterator[Fact]:
+    """The loads that left parameters out, unless a load of the part that holds them made up."""
+    for prefix, past, parameters, missing in _unfilled(model, pasts):
         if missing:
             renamed = _renamed(missing, past.unexpected)
             key, given = renamed[0] if renamed else (missing[0], next(iter(past.unexpected), None))

@@ -4,18 +4,20 @@ Autograd has saved a loss function's arguments for the backward pass, so nothing
 nothing is copied. A loss in compiled code or under activation checkpointing is not found.
 """
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
 from distprobe.probe import torch_private
+from distprobe.probe.step.graph import is_layer, operation, walk
 
-# The start of the name of each function's autograd node.
+# By the operation of each function's autograd node.
 _FUNCTIONS = {
     "NllLoss": "nll_loss",
+    "NllLoss2D": "nll_loss",
     "MseLoss": "mse_loss",
     "SmoothL1Loss": "smooth_l1_loss",
     "HuberLoss": "huber_loss",
@@ -24,7 +26,6 @@ _FUNCTIONS = {
 }
 # A loss function is a few operations from the scalar, so the search need not enter the model.
 _MAX_NODES = 48
-_MODEL_NODES = ("Addmm", "Mm", "Bmm", "Convolution", "Embedding", "CompiledFunction")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Criterion:
 def _n_samples(node: Any, prediction: Tensor) -> int:
     n_rows = len(prediction) if prediction.dim() else 0
     while (node := node.next_functions[0][0]) is not None:
-        name = type(node).__name__.partition("Backward")[0]
+        name = operation(node)
         if name in ("View", "UnsafeView", "ReshapeAlias") and n_rows:
             shape = torch_private.shape_before(node)
             if shape and shape[0] and n_rows % shape[0] == 0:
@@ -76,16 +77,8 @@ def criterion_of(name: str, node: Any) -> Criterion | None:
 
 def nodes_under(loss: Tensor) -> Iterator[tuple[str, Any]]:
     """The autograd nodes between `loss` and the model, nearest first, each with its operation."""
-    seen: set[Any] = set()
-    waiting: deque[Any] = deque([loss.grad_fn])
-    while waiting and len(seen) < _MAX_NODES:
-        if (node := waiting.popleft()) is None or node in seen:
-            continue
-        seen.add(node)
-        name = type(node).__name__.partition("Backward")[0].removesuffix("2D")
-        yield name, node
-        if name not in _FUNCTIONS and name not in _MODEL_NODES:
-            waiting.extend(following for following, _ in node.next_functions)
+    nodes = walk(loss.grad_fn, lambda name: name in _FUNCTIONS or is_layer(name))
+    return ((operation(node), node) for node in islice(nodes, _MAX_NODES))
 
 
 def criteria_under(loss: Tensor) -> list[Criterion]:

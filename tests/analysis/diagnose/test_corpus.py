@@ -11,6 +11,9 @@ pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
 SAMPLE = ["end_token_masked", "left_in_eval", "strict_false", "fully_masked_row"]
+# The rules for these need a restart or two ranks, which the setup probe's own jobs do not have.
+SAMPLE += ["resume_without_scheduler", "resume_without_optimizer", "shift_after_sharding"]
+SAMPLE += ["gather_without_gradient"]
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,7 @@ INCIDENTAL = {
 }
 # A rule's module, and the one that it has to itself.
 HELPERS = {"ranks/missing": "ranks/progress", "restarts/resume": "restarts/resume_points"}
+HELPERS |= {"setup/objective": "setup/idle_terms"}
 MODULES = {
     rule.name: rule.find.__module__.removeprefix(f"{diagnose.__name__}.").replace(".", "/")
     for rule in RULES

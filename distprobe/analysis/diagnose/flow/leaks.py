@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
 from distprobe.analysis.diagnose.flow.results import QUERY, results
+from distprobe.format.wording import count
 
 
 def _leaks(context: RuleContext, check: str) -> list[Row]:
@@ -167,6 +168,17 @@ def _inputs(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             )
 
 
+def _evaluation(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    for row in [row for row in results(context) if row["slot"] == "evaluation"][:1]:
+        yield _found(
+            row,
+            "warning",
+            f"{_module(row)} applies dropout in eval mode too, so evaluations are random and worse "
+            "than the model is",
+            f"a rerun with every module in eval mode drew {count(row['dropouts'], 'mask')}",
+        )
+
+
 _NEEDS = ("preflight",)
 _EXPLAINS = (*SYMPTOMS, "padding_leak", "document_leak", "wrong_mask")
 FUTURE_LEAK = Rule(
@@ -236,4 +248,13 @@ IGNORED_INPUT = Rule(
         "it is multiplied by zero, masked out, or normalised over a dimension of size 1",
     ),
     explains=("no_gradient", "not_updated", "vanishing"),
+)
+DROPOUT_IN_EVAL = Rule(
+    "dropout_in_eval",
+    _evaluation,
+    _NEEDS,
+    causes=(
+        "F.dropout is not given training=self.training",
+        "scaled_dot_product_attention is given its dropout_p whatever the mode",
+    ),
 )

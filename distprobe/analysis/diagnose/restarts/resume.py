@@ -54,11 +54,14 @@ def _counted_anew(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
             gap = apart(new, point.at(kind, attempt, step))
             if step > 0 and (gap < 0.5 * apart(new, initial) if initial else gap == 0):
                 adam = any(row["eps"] for row in point.first("grad").values())
+                restored = any(fact["steps"] for fact in point.facts("moments", point.attempt))
+                fresh = adam and point.facts("optimizer", point.attempt) and not restored
+                lost = "not its optimizer state, so it " if fresh else ""
                 yield _found(
                     next(iter(new.values())),
                     "error" if adam or point.earlier("optimizer_state") else "warning",
                     f"attempt {point.attempt} has the weights from about step {step} of attempt "
-                    f"{attempt}, but starts again at step 0",
+                    f"{attempt}, but {lost}starts again at step 0",
                     f"they are {gap:.2g} of their norm from those, and no optimizer state gave it "
                     "a later step",
                     causes=(*_STATE, "the optimizer has no state; then set start_step"),
@@ -167,6 +170,32 @@ def _state(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
     yield _found(row, "error", message + str(last["attempt"]), line, causes=_STATE)
 
 
+def _schedule(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
+    """Finds a scheduler that counts from its start again, at the rate that it first gave."""
+    for new in point.facts("scheduler", point.attempt):
+        earlier = (f for n in range(point.attempt) for f in point.facts("scheduler", n))
+        old = next((f for f in earlier if f["type"] == new["type"] and f["changes"]), None)
+        if old is None or "position" not in old or "position" not in new:
+            continue
+        pace = (old["position"] - old["started_at"]) / max(1, old["last_step"] - old["step"])
+        due = old["started_at"] + int(pace * (new["step"] - old["step"]))
+        again = new["started_at"] <= old["started_at"] and math.isclose(new["first"], old["first"])
+        if again and due > new["started_at"] + 2:
+            names = (rate["name"] for rate in point.facts("rate", point.attempt))
+            name = next(names, None) or "model"
+            yield _found(
+                new | {"kind": "update", "name": name, "attempt": point.attempt},
+                "warning",
+                f"attempt {point.attempt} does not resume its scheduler, so the learning rate "
+                "starts again from the beginning",
+                f"its {new['type']} has counted {count(new['started_at'], 'step')}, where about "
+                f"{due:,} were due",
+                f"the rate is {new['first']:.3g}, as after step {old['step']}",
+                causes=("the scheduler's state was not saved or not loaded",),
+            )
+            return
+
+
 def _overlap(point: ResumePoint, limits: Limits) -> Iterator[Finding]:
     """For a step that both attempts ran, finds another learning rate or another update."""
     new, old = point.at("grad", point.attempt, point.start), point.before("grad", point.start)
@@ -223,7 +252,7 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     if len(context.coverage) < 2:
         return
     for point in resume_points(context):
-        checks = (_weights, _state, _overlap, _loss) if point.start else (_counted_anew,)
+        checks = (_weights, _state, _schedule, _overlap, _loss) if point.start else (_counted_anew,)
         found = [each for check in checks for each in check(point, limits)]
         yield from sorted(found, key=lambda each: each.severity)[:1]
 

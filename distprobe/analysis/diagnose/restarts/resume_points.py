@@ -40,6 +40,14 @@ class ResumePoint:
                 saves[row["slot"]][row["name"], "", row["first_rank"]] = row
         return list(saves.values())
 
+    def facts(self, kind: str, attempt: int) -> list[Row]:
+        """What the setup probe recorded of an attempt, on the first rank that it ran on."""
+        records = (
+            r for each in self.context.coverage if each.attempt == attempt for r in each.records
+        )
+        recorded = next((record.setup for record in records if record.setup), [])
+        return [fact for fact in recorded if fact.get("fact") == kind]
+
     def first(self, kind: str) -> Snapshot:
         """This attempt's first rows of `kind`."""
         return self.at(kind, self.attempt, min(self.steps.get((kind, self.attempt), [-1])))

@@ -59,6 +59,22 @@ def lasting(rows: Sequence[Row], holds: Callable[[Row], object], least: int) -> 
         yield sorted(found, key=lambda row: (row["step"], row["rank"]))
 
 
+def first_passes(context: RuleContext) -> list[Row]:
+    """The first backward pass of each update, which alone has its whole graph described."""
+    return [passes(update)[0] for update in facts(context, "update")]
+
+
+def watched(context: RuleContext, found: Iterable[Row]) -> list[Row]:
+    """Those of `found` whose rank has one in both steps whose module calls were watched.
+
+    They are of how the job is built, and so are dated to its first step, which is never watched.
+    """
+    rows = list(found)
+    steady = {rank for rank, own in grouped(rows, "rank").items() if len(grouped(own, "step")) > 1}
+    starts = [update["step"] for update in facts(context, "update")]
+    return [row | {"step": min([row["step"], *starts])} for row in rows if row["rank"] in steady]
+
+
 def about(
     rows: Sequence[Row],
     tensor: Row,

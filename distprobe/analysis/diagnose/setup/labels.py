@@ -126,6 +126,29 @@ def _prompt_astray(context: RuleContext, rows: list[Row]) -> Iterator[Finding]:
         )
 
 
+def _lost_at_the_cut(context: RuleContext, rows: list[Row]) -> Iterator[Finding]:
+    """Ranks that load one batch, each take a piece of its sequences, and label no piece's end."""
+    loaders = [own[0] for own in grouped(facts(context, "loader"), "rank").values()]
+    firsts = grouped(rows, "step")[rows[0]["step"]]
+    if len(loaders) < 2 or any(each["fields"] != loaders[0]["fields"] for each in loaders):
+        return
+    lengths = [shape[1] for shape in loaders[0].get("shapes", ()) if len(shape) == 2]
+    if not lengths or any(2 * row["width"] > max(lengths) + 2 for row in firsts):
+        return
+    if len({row["token_sum"] for row in firsts}) > 1 and not _total(rows, "last_labelled"):
+        if _total(rows, "before_last_labelled") >= 16:
+            yield about(
+                rows,
+                model_input(context, "labels", ""),
+                "warning",
+                "the labels are shifted after the sequences are split between the ranks, so one is "
+                "lost at each cut",
+                f"each rank has {firsts[0]['width']:,} of {max(lengths):,} positions, and its last "
+                "one never has a label",
+                causes=("shift the labels before they are split, and pass them as shift_labels",),
+            )
+
+
 def _masked(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     if found := list(_all_masked(context)):
         yield from found
@@ -134,6 +157,7 @@ def _masked(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         return
     yield from list(_end_masked(context, rows)) or _end_absent(context, rows)
     yield from _prompt_astray(context, rows)
+    yield from _lost_at_the_cut(context, rows)
     n_rows, bare = _total(rows, "rows"), _total(rows, "rows_unlabelled")
     if bare >= max(4, limits["rows"] * n_rows):
         yield about(

@@ -96,6 +96,25 @@ def _badly_split(loader: Row) -> Verdict | None:
     return None
 
 
+def _short_batches(loader: Row) -> Verdict | None:
+    """A collator that packs or splits its samples leaves no field with one value for each row."""
+    size, shapes = loader.get("batch_size"), loader.get("shapes")
+    if not size or not shapes or loader["alike"] < _STEPS or not all(shapes):
+        return None
+    rows = shapes[0][0]
+    nested = any(len(shape) > 2 and shape[1] == size for shape in shapes)
+    if rows >= size or nested or [rows] not in shapes or any(s[0] != rows for s in shapes):
+        return None
+    return (
+        loader["step"],
+        "warning",
+        f"the DataLoader's batches hold {count(rows, 'sample')} each, though its batch_size is "
+        f"{size}, so the others are lost",
+        f"their tensors have the shapes {', '.join(map(str, shapes))}",
+        "the collator or processor takes the batch for one sample, or zips it with a shorter list",
+    )
+
+
 def _ranks_overlap(loaders: list[Row]) -> tuple[list[Row], Verdict] | None:
     own = [each[0] for each in grouped(loaders, "rank").values()]
     shuffled = [each for each in own if each.get("split", {}).get("shuffle")]
@@ -171,7 +190,7 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     loaders = [loader for loader in facts(context, "loader") if loader["trained"] >= _STEPS]
     yield from _sorted_by_class(context, loaders)
     found = []
-    for check in (_workers_agree, _restarts, _badly_split):
+    for check in (_workers_agree, _restarts, _badly_split, _short_batches):
         if own := [(loader, verdict) for loader in loaders if (verdict := check(loader))]:
             found.append(([loader for loader, _ in own], own[0][1]))
     found += filter(None, [_ranks_overlap(loaders)])

@@ -4,7 +4,14 @@ from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Row, Rule, RuleContext
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.setup.facts import about, facts, grouped, needs_setup, passes
+from distprobe.analysis.diagnose.setup.facts import (
+    about,
+    facts,
+    grouped,
+    needs_setup,
+    passes,
+    watched,
+)
 from distprobe.format.wording import count
 
 
@@ -79,6 +86,16 @@ def _evaluates_awake(context: RuleContext) -> Iterator[Finding]:
 def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     yield from _trains_asleep(context)
     yield from _evaluates_awake(context)
+    if rows := watched(context, (f for f in facts(context, "spectral") if (f["fit"] or 1) < 0.5)):
+        yield about(
+            rows,
+            {"kind": "activation"},
+            "warning",
+            f"the spectral norm of {rows[0]['name']} runs in eval mode with vectors that do not "
+            "fit its weight, so it scales the weight far too much",
+            f"u and W v have a cosine of {rows[0]['fit']:.2g}, and a power iteration makes that 1",
+            causes=("it has never run in training mode, or weight_u and weight_v were not loaded",),
+        )
     if rows := facts(context, "thawed"):
         yield about(
             rows,

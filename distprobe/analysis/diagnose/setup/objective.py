@@ -13,6 +13,7 @@ from distprobe.analysis.diagnose.setup.facts import (
     needs_setup,
     passes,
 )
+from distprobe.analysis.diagnose.setup.idle_terms import idle_terms
 
 # The severity, the message, the evidence and the remedy.
 Verdict = tuple[str, str, str, str]
@@ -129,27 +130,6 @@ def _out_of_range(term: Row, limits: Limits) -> Verdict | None:
     return None
 
 
-def _detached(context: RuleContext) -> Iterator[Finding]:
-    firsts = [passes(update)[0] for update in facts(context, "update")]
-    for rows in lasting(
-        firsts, lambda p: abs(p.get("constant") or 0) > 1e-4 * abs(p.get("loss") or 0), 3
-    ):
-        # A term that is the same on every step is meant as a constant.
-        values = [row["constant"] for row in rows if row["rank"] == rows[0]["rank"]]
-        if max(values) - min(values) > 1e-3 * max(map(abs, values)):
-            yield about(
-                rows,
-                LOSS,
-                "warning",
-                "a term of the loss is cut off from the graph, so it trains nothing",
-                f"it is {rows[0]['constant'] / rows[0]['loss']:.1%} of the loss, and varies",
-                causes=(
-                    "it goes through detach, item, .data or torch.tensor, or is computed under "
-                    "no_grad or from a frozen model alone",
-                ),
-            )
-
-
 def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     terms = facts(context, "term")
     for check in (_squashed_twice, _wrong_shape, _not_log_probabilities, _out_of_range):
@@ -159,7 +139,7 @@ def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
                 [term for term, _ in found], LOSS, severity, message, seen, causes=(remedy,)
             )
             return
-    yield from _detached(context)
+    yield from idle_terms(context)
     batches = [each for update in facts(context, "update") for each in passes(update)]
     for rows in lasting(batches, lambda p: (p.get("factor") or 0) < 0 and p["is_mean"], 3):
         yield about(

@@ -154,9 +154,15 @@ def _tiny(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     if not slow or not any(row["size"] for row in slow):
         return
     first = min(slow, key=lambda row: (row["first_rank"], row["seq"]))
-    levels = zip(*(row["name"].split(".") for row in slow), strict=False)
-    shared = takewhile(lambda parts: len(set(parts)) == 1, levels)
-    block = ".".join(parts[0] for parts in shared) or first["name"]
+    levels = zip(*(row["name"].split(".") for row in rows[: gaps[-1]]), strict=False)
+    block = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
+    if not block or any(row["name"].startswith(f"{block}.") for row in others):
+        # Under SGD an update is as small as its gradient. Some matrices of a sound block have
+        # faint ones, as the queries and keys do while attention is still even.
+        gain = median(row["gain"] for row in others)
+        if block and gain / 100 < first["gain"] < 100 * gain:
+            return
+        block = first["name"]
     usual = median(row["lr"] for row in others)
     by_rate = first["lr"] < 0.01 * usual
     yield finding(

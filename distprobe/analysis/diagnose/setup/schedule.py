@@ -1,6 +1,7 @@
-"""`bad_schedule`: a learning rate that runs out early, or that its scheduler never moves."""
+"""`bad_schedule`: a learning rate that moves too fast, or that its scheduler never moves."""
 
 from collections.abc import Iterator
+from statistics import median_low
 
 from distprobe.analysis.diagnose.context import Limits, Row, Rule, RuleContext
 from distprobe.analysis.diagnose.findings import Finding
@@ -94,16 +95,37 @@ def _stands_still(rate: Row, schedulers: list[Row], epochs: int) -> Verdict | No
     return None
 
 
+def _per_micro_batch(rate: Row, schedulers: list[Row], passes: int, ranks: int) -> Verdict | None:
+    # Accelerate steps a scheduler once for each process. A schedule whose length counts
+    # micro-batches is still decaying when the job ends.
+    if passes < 2 or passes == ranks or rate["updates"] < _STEPS or rate["last"] < rate["peak"]:
+        return None
+    for each in schedulers if rate["changes"] and rate["alone"] else ():
+        if round(_pace(each)) == passes:
+            message = (
+                f"the scheduler is stepped on each of a step's {passes} micro-batches, so its "
+                f"warm-up and schedule pass {passes} times too fast"
+            )
+            seen = f"{each['type']} took {each['position']:,} steps in {rate['updates']:,} updates"
+            cause = "step it with the optimizer, unless its length counts micro-batches"
+            return rate["step"], "warning", message, seen, cause
+    return None
+
+
 def _find(context: RuleContext, limits: Limits) -> Iterator[Finding]:
     schedulers, loaders = (grouped(facts(context, k), "rank") for k in ("scheduler", "loader"))
     ended = bool(context.coverage) and not context.coverage[-1].unfinished
-    alone = all(update["optimizers"] == 1 for update in facts(context, "update"))
+    updates = facts(context, "update")
+    alone = all(update["optimizers"] == 1 for update in updates)
+    passes = median_low([update["passes"] for update in updates] or [0])
+    ranks = len(context.coverage[-1].ranks) if context.coverage else 0
     found = []
     for rank, rates in grouped(facts(context, "rate"), "rank").items():
         epochs = max((loader["epochs"] for loader in loaders[rank]), default=0)
         for rate in rates:
             rate |= {"alone": alone and len(rates) == 1, "ended": ended}
             verdict = _runs_out(rate, schedulers[rank], limits)
+            verdict = verdict or _per_micro_batch(rate, schedulers[rank], passes, ranks)
             if verdict := verdict or _stands_still(rate, schedulers[rank], epochs):
                 found.append((rate | {"step": verdict[0]}, verdict))
     if found:

@@ -1,11 +1,18 @@
-"""`uninitialised`, `not_loaded` and `untied`: a model that does not start as it was meant to."""
+"""`uninitialised`, `not_loaded` and their like: a model that does not start as it was meant to."""
 
 import re
 from collections.abc import Iterator
 
 from distprobe.analysis.diagnose.context import Limits, Row, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.setup.facts import NOT_LEARNING, about, facts, needs_setup
+from distprobe.analysis.diagnose.setup.facts import (
+    NOT_LEARNING,
+    about,
+    facts,
+    first_passes,
+    lasting,
+    needs_setup,
+)
 from distprobe.analysis.diagnose.wording import likewise, over_tensors
 from distprobe.format.wording import count, some
 
@@ -16,6 +23,9 @@ _TABLES = re.compile(
 _STATES = re.compile(
     r"mean|count|num_|step|cache|queue|bias|ema|hist|ptr|center|sum|type_ids|amax|state|loss|usage|expert"
 )
+_FREQUENCIES = re.compile(r"inv_freq$|(rotary|rope).*\.(freqs?|theta)$")
+# The whole numbers that a dtype holds without a gap.
+_EXACT = {"bfloat16": 256, "float16": 2048}
 
 
 def _wrong_with(buffer: Row) -> tuple[str, str] | None:
@@ -41,6 +51,13 @@ def _wrong_with(buffer: Row) -> tuple[str, str] | None:
     if buffer["unwritten"] and not buffer["saved"] and (buffer["nonzero"] or is_table):
         return "warning", "whatever its memory held"
     return None
+
+
+def _is_garbage(weight: Row) -> bool:
+    """A weight that nothing loaded has the values of an initialiser, and none gives these."""
+    return bool(
+        weight["nan"] or weight["abs_max"] > 1e6 or weight["minute"] > weight["nonzero"] / 4
+    )
 
 
 def _uninitialised(context: RuleContext, limits: Limits) -> Iterator[Finding]:
@@ -69,6 +86,21 @@ def _uninitialised(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             f"exp_avg_sq of {rows[0]['name']} holds only zeros before the first update",
             causes=("a dummy step made its state, or a resume restored only the step count",),
         )
+    if rows := list(filter(_is_garbage, facts(context, "left_out"))):
+        first = rows[0]
+        yield about(
+            rows,
+            {"kind": "param"},
+            "error",
+            f"{first['name']} was never initialised: the checkpoint lacks it, and it holds "
+            "whatever was in memory",
+            f"of its {count(first['nonzero'], 'non-zero value')}, {first['minute']:,} are under "
+            f"1e-20 and {first['nan']:,} are NaN, and its abs_max is {first['abs_max']:.2g}",
+            likewise(rows),
+            causes=("torch.empty or to_empty made it, and the model's initialiser passes it over",),
+            query=over_tensors(first | {"kind": "param"}, "abs_max, n_zero, numel"),
+        )
+        return
     starts = [record.first_step for each in context.coverage[:1] for record in each.records]
     weights = context.rows("setup/first_weights", first_step=next(iter(starts), 0))
     emptied = facts(context, "emptied")
@@ -152,6 +184,52 @@ def _untied(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         )
 
 
+def _frozen_head(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    def is_new(head: Row) -> bool:
+        # nn.Linear draws its weights evenly from between -1 and 1 over the root of its inputs.
+        largest, spread = ((head[key] or 0) * head["fan_in"] ** 0.5 for key in ("abs_max", "std"))
+        as_drawn = 0.9 < largest < 1.01 and abs(spread * 3**0.5 - 1) < 0.15
+        # Matrices that train under a random layer can learn to fit it.
+        return bool(
+            head["left_out"] or (as_drawn and (head["loaded"] or not head["matrices_train"]))
+        )
+
+    rows = list(filter(is_new, facts(context, "head")))
+    if rows and any(lasting(first_passes(context), lambda each: each.get("last_layer_frozen"), 3)):
+        first = rows[0]
+        yield about(
+            rows,
+            {"kind": "param"},
+            "warning",
+            f"the model's last layer is frozen at its random initialisation: {first['name']} has "
+            "never been trained, and needs no gradient",
+            "the checkpoint lacks it"
+            if first["left_out"]
+            else "its values are those that nn.Linear starts with",
+            query=over_tensors(first | {"kind": "param"}, "abs_max, std"),
+        )
+
+
+def _rounded_positions(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    length = max((fact["width"] for fact in facts(context, "alignment")), default=0)
+    rows = [
+        fact
+        for fact in facts(context, "buffer")
+        if _FREQUENCIES.search(fact["name"]) and length > _EXACT.get(fact.get("dtype", ""), length)
+    ]
+    if rows:
+        name, dtype = rows[0]["name"], rows[0]["dtype"]
+        yield about(
+            rows,
+            {"kind": "buffer"},
+            "warning",
+            f"the rotary frequencies {name} are cast to {dtype}, so rounding changes the angles of "
+            "the later positions",
+            f"the sequences have {length:,} positions, and {dtype} counts exactly to "
+            f"{_EXACT[dtype]:,}",
+        )
+
+
 UNINITIALISED = Rule(
     "uninitialised",
     _uninitialised,
@@ -172,4 +250,17 @@ UNTIED = Rule(
     needs=needs_setup,
     causes=("to_empty, assign=True or a resize replaced one of them; tie them again after it",),
     explains=("identical_init",),
+)
+FROZEN_HEAD = Rule(
+    "frozen_head",
+    _frozen_head,
+    needs=needs_setup,
+    causes=("the model was frozen after its new head was added, or modules_to_save leaves it out",),
+    explains=NOT_LEARNING,
+)
+ROUNDED_POSITIONS = Rule(
+    "rounded_positions",
+    _rounded_positions,
+    needs=needs_setup,
+    causes=("to(dtype), half() and bfloat16() cast buffers too; keep this one in float32",),
 )

@@ -1,10 +1,10 @@
-"""`duplicate_data` and `replayed_data`: batches that repeat across ranks, or over time."""
+"""Rules for batches that repeat across ranks or over time, or that hold nothing."""
 
 from collections.abc import Iterator
 
-from distprobe.analysis.diagnose.context import Limits, Rule, RuleContext, finding
+from distprobe.analysis.diagnose.context import SYMPTOMS, Limits, Rule, RuleContext, finding
 from distprobe.analysis.diagnose.findings import Finding
-from distprobe.analysis.diagnose.wording import over_ranks, over_steps, tensor
+from distprobe.analysis.diagnose.wording import on_ranks, over_ranks, over_steps, tensor
 from distprobe.format.wording import count, numbered
 
 
@@ -71,6 +71,32 @@ def _replays(context: RuleContext, limits: Limits) -> Iterator[Finding]:
         )
 
 
+def _empty(context: RuleContext, limits: Limits) -> Iterator[Finding]:
+    if "input" in context.kinds and context.has_shards:
+        if rows := context.rows("training/empty_batch"):
+            first = rows[0]
+            ranks = [row["rank"] for row in rows if row["step"] == first["step"]]
+            yield finding(
+                first,
+                "warning",
+                f"a batch is empty{on_ranks(ranks)}: {tensor(first)} is all zeros",
+                f"it had values in {count(first['n_before'], 'captured step')} before",
+                f"a batch is empty in {count(len({row['step'] for row in rows}), 'captured step')}",
+                ranks=ranks,
+                query=over_ranks(context, first, "host, abs_max, numel"),
+            )
+
+
+EMPTY_BATCH = Rule(
+    "empty_batch",
+    _empty,
+    needs=("inputs", "shards"),
+    causes=(
+        "a copy between devices that delivers zeros, or that is read before it has finished",
+        "a loader that returns zeros for samples that it cannot read",
+    ),
+    explains=(*SYMPTOMS, "replayed_data", "no_gradient"),
+)
 DUPLICATE_DATA = Rule(
     "duplicate_data",
     _duplicates,

@@ -2,21 +2,19 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 from distprobe.probe import torch_private
 
 Node = Any
-# What lies under one of these is the model, and no longer its objective.
 _LAYERS = re.compile(r"Addmm|Mm|Bmm|Baddbmm|Linear|Conv|Embedding|Native\w+Norm|Compiled|Scaled")
 # These only move or cast values.
 _MOVES = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze"}
     | {"Transpose", "T", "Permute", "Slice", "Select", "Index", "Expand", "_DDPSink"}
 )
-_MOST_NODES = 2000
 
 
 @cache
@@ -33,14 +31,19 @@ def operands(node: Node) -> list[Node]:
     return [following for following, _ in node.next_functions]
 
 
-def walk(root: Node, objective_only: bool = False) -> Iterator[Node]:
-    """Each node under `root`, the nearest first."""
-    seen, waiting = {None, root}, deque([root])
-    while waiting and not (objective_only and len(seen) > _MOST_NODES):
+def walk(root: Node, ends: Callable[[str], object] = lambda name: False) -> Iterator[Node]:
+    """Each node under `root`, the nearest first, but for those under an operation that `ends`."""
+    seen, waiting = {None, root}, deque([] if root is None else [root])
+    while waiting:
         yield (node := waiting.popleft())
-        if not (objective_only and _LAYERS.match(operation(node))):
+        if not ends(operation(node)):
             waiting += (fresh := [n for n in dict.fromkeys(operands(node)) if n not in seen])
             seen.update(fresh)
+
+
+def is_layer(name: str) -> bool:
+    """Whether what lies under this operation is the model, and no longer its objective."""
+    return _LAYERS.match(name) is not None
 
 
 def source(node: Node, position: int = 0) -> Node:
