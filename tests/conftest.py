@@ -16,6 +16,7 @@ import subprocess
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -62,6 +63,13 @@ def _forget_compiled_code():
     yield
     if "torch._dynamo" in sys.modules:
         sys.modules["torch"].compiler.reset()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _restore_the_environment():
+    """Trainers set variables such as ACCELERATE_USE_CPU, which later files' jobs would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -199,13 +199,14 @@ def _save_stale_head(trainer):
     trainer.save = save
 
 
-def _export_in_float16(trainer):
-    """Also saves a copy whose rounded weights cannot be compared with the live ones."""
+def _export_in_float8(trainer):
+    """Also saves a copy whose quantised weights cannot be compared with the live ones."""
 
     def save(path, usual=trainer.save):
         usual(path)
         if trainer.rank == 0:
-            weights = {name: value.half() for name, value in trainer.module.state_dict().items()}
+            state = trainer.module.state_dict()
+            weights = {name: value.to(torch.float8_e4m3fn) for name, value in state.items()}
             torch.save(weights, path.with_name("export.pt"))
 
     trainer.save = save
@@ -536,10 +537,10 @@ PLANTED = {
         resume_at=AT,
     ),
     # The rule names the first of the file's weights in alphabetical order.
-    "float16_export": Job(
+    "float8_export": Job(
         MLP,
         Expected("unchecked_weights", AT - 1, NO_RANK, "saved_param", "head.bias"),
-        plant=_export_in_float16,
+        plant=_export_in_float8,
         resume_at=AT,
     ),
     # The rank dies before it has written a file, so its last tensor is lost.
