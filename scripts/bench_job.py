@@ -28,6 +28,7 @@ OVERHEAD_TARGETS = {
     "llama": {"health": 0.08, "pulse": 0.02},
 }
 PEER_TARGETS = {"nvdlfw": 1 / 2, "monitor": 1 / 2, "wandb": 1 / 15, "l2": 1 / 15}
+SMALL_PEER_TARGETS = PEER_TARGETS | {"nvdlfw": 1 / 15}
 ROUNDS = {"llama": 20, "gpt": 10, "small": 40}
 WARM_UP = 2
 # Seconds in which distprobe's writer closes two files.
@@ -195,9 +196,10 @@ def peers(args: argparse.Namespace) -> bool:
     unit = "ns an element" if gpt else "µs a tensor"
     per = 1e9 / sizes["elements"] if gpt else 1e6 / sizes["tensors"]
     each = {tool: charged(cost, args.device) / TOOLS[tool].passes for tool, cost in costs.items()}
+    targets = PEER_TARGETS if gpt else SMALL_PEER_TARGETS
     rows, missed = [], False
     for tool, cost in costs.items():
-        ratio, target = each[tool] / each["grads"], PEER_TARGETS.get(tool)
+        ratio, target = each[tool] / each["grads"], targets.get(tool)
         missed |= (miss := target is not None and ratio * target < 1)
         verdict = f"{1 / target:.0f}x{', missed' * miss}" if target else ""
         figures = [f"{each[tool] * per:.2f}" if gpt else f"{each[tool] * per:.0f}", f"{ratio:.1f}x"]
