@@ -741,7 +741,10 @@ def function_base() -> type:
 
 
 def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The parts of `vars(module)`: plain attributes with no hooks, tensors' tables, children's."""
+    """The parts of `vars(module)`: plain attributes with no hooks, tensors' tables, children's.
+
+    A private flag about hooks is cleared too, so that transformers installs its own on a copy.
+    """
     state: dict[str, Any] = {
         key: OrderedDict() if key.startswith("_") and "_hooks" in key else value
         for key, value in vars(module).items()
@@ -754,6 +757,15 @@ def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dic
 def call_instead(module: nn.Module, function: Callable[..., Any]) -> None:
     """Make `module(...)` call `function(...)`, and no hook, not even a global one."""
     vars(module)["_compiled_call_impl"] = function
+
+
+def run_forward_hooks(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """The module's output after its own forward hooks. No global hook is run."""
+    for key, hook in list(module._forward_hooks.items()):
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        if (changed := hook(module, *given, output)) is not None:
+            output = changed
+    return output
 
 
 def has_step_hooks(optimizer: Any) -> bool:

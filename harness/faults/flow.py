@@ -306,3 +306,11 @@ def dropout_whatever_the_mode(bad):
             return F.dropout(x, 0.1, bad or self.training)
 
     return Transformer(causal, after=Functional()), next_token
+
+
+@healthy
+def small_weights_between_new_batch_norms(_):
+    layers = [layer for _ in range(12) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8))]
+    for linear in layers[::2]:
+        nn.init.normal_(linear.weight, std=0.02)
+    return nn.Sequential(*layers), lambda model: classify(model(torch.randn(6, 8)))

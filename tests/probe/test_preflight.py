@@ -117,3 +117,26 @@ def test_a_forward_that_communicates_is_skipped_before_it_does_and_says_so(tmp_p
     assert first == second
     note = "preflight skipped model on rank 0: its forward communicates with other ranks"
     assert note in distprobe.open_run(tmp_path).diagnose().notes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("called_before", [False, True])
+def test_a_model_that_collects_outputs_with_hooks_is_checked(called_before, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 24}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+    def loss(model):
+        return model(input_ids=(ids := flow.tokens()), labels=ids, output_router_logits=True).loss
+
+    def job(_):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
+        if called_before:
+            loss(model)
+        return model, loss
+
+    plain, probed = (train(job, False, folder, 2) for folder in (None, tmp_path))
+    torch.testing.assert_close(probed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    query = "SELECT slot, detail ->> 'leaks' AS leaks FROM shards WHERE kind = 'preflight'"
+    rows = distprobe.open_run(tmp_path).sql(query).to_pylist()
+    assert {"slot": "future", "leaks": "false"} in rows

@@ -439,8 +439,9 @@ class Experiments:
                 continue
             moved = _returned(self._base, self._sandbox.run(changed))
             if not any(moved):
-                # Training may drop a condition or a branch at random.
-                run = partial(self._sandbox.run, exact=True)
+                # Training may drop a condition or a branch at random, and the signal may die out
+                # under running statistics that have not been gathered yet.
+                run = partial(self._sandbox.run, exact=True, batch_statistics=True)
                 moved = _returned(run({}), run(changed))
             if None not in moved and all(o.values.isfinite().all() for o in self._base.returned):
                 facts = {"input": slot, "is_main": slot == self._slot}

@@ -1,6 +1,6 @@
 """Reruns one call of a model on a copy of it, so that nothing of the job's changes.
 
-The copy shares the weights, and has its own buffers, caches and arguments and none of the hooks.
+The copy shares the weights. It has its own buffers, caches and arguments, and no hook of the job's.
 A dispatch mode stops the rerun before it would issue a collective or write to a weight.
 """
 
@@ -220,11 +220,13 @@ class Sandbox:
         changed: Mapping[str, Tensor],
         *,
         exact: bool = False,
+        batch_statistics: bool = False,
         embedded: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Rerun:
         """Run the call with `changed` in place of those inputs, and the same random numbers.
 
-        `exact` turns dropout and autocast off. `embedded(ids, vectors)` replaces what each
+        `exact` turns dropout and autocast off. BatchNorm uses its running statistics, or with
+        `batch_statistics` keeps the job's mode. `embedded(ids, vectors)` replaces what each
         embedding returns. Call this with autograd off.
         """
         if self._stand_ins is None:
@@ -243,7 +245,9 @@ class Sandbox:
             if not isinstance(vars(part).get("forward"), types.MethodType | partial | None):
                 # A closure would run the real module.
                 del vars(part)["forward"]
-            if exact or isinstance(part, torch_private.BatchNorm):
+            if isinstance(part, torch_private.BatchNorm):
+                part.training &= batch_statistics
+            elif exact:
                 part.training = False
             name = join_name(self.name, path) if path else self.name or "model"
             into = rerun.inner if path else rerun.returned
@@ -285,7 +289,8 @@ def _call(
     given = next(excerpts(arguments(args, kwargs), operators=frozenset()), None)
     start = len(rerun.operators)
     rerun.depth += 1
-    output = module.forward(*args, **kwargs)
+    # A copy has only the hooks that its own forward adds, as transformers' does to collect outputs.
+    output = torch_private.run_forward_hooks(module, args, kwargs, module.forward(*args, **kwargs))
     rerun.depth -= 1
     if embedded is not None and isinstance(module, nn.Embedding) and args:
         with torch_private.unobserved():

@@ -26,10 +26,12 @@ def _detached(firsts: list[Row]) -> Iterator[Finding]:
                 LOSS,
                 "warning",
                 "a term of the loss is cut off from the graph, so it trains nothing",
-                f"it is {rows[0]['constant'] / rows[0]['loss']:.1%} of the loss, and varies",
+                f"it is {rows[0]['constant']:.3g} in a loss of {rows[0]['loss']:.3g}, and varies",
                 causes=(
                     "it goes through detach, item, .data or torch.tensor, or is computed under "
                     "no_grad or from a frozen model alone",
+                    "it is collected inside a block under reentrant checkpointing, as a router's "
+                    "loss is; pass use_reentrant=False",
                 ),
             )
 

@@ -74,6 +74,8 @@ def _no_gradient(context: RuleContext, limits: Limits) -> Iterator[Finding]:
             len(cut) >= len(rows) / 2
             or any(
                 (not ran or not ran.isdisjoint(_owners(row["name"])))
+                # A module that learns may keep a weight for an input that this job does not give.
+                and not (row["absent"] and row["name"].rpartition(".")[0] in working)
                 # A branch may run and be given no weight, which leaves zeros.
                 and not _may_be_idle(row["name"], alive, ran if row["absent"] else set())
                 for row in cut[:50]
