@@ -49,8 +49,9 @@ def quietly() -> Iterator[None]:
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Let thousands of short-lived items die before the garbage collector ages them."""
-    enabled = gc.isenabled()
-    gc.disable()
+    # If it is off, another of our threads may be about to turn it on again.
+    if enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
