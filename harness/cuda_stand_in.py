@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 import distprobe
-from distprobe.stats import torch_kernel, transfer
+from distprobe.stats import Piece, torch_kernel, transfer
 from distprobe.stats.gpu import run as gpu
 
 _PACKAGE = str(Path(distprobe.__file__).parent)
@@ -184,7 +184,7 @@ class StandIn(ExitStack):
         for position, piece in enumerate(batch):
             self._inside.kernel = True
             try:
-                accumulator = torch_kernel.reduce(piece, options)
+                accumulator = torch_kernel.reduce(Piece(*piece), options)
             finally:
                 self._inside.kernel = False
             yield [position], accumulator[None]

@@ -321,7 +321,7 @@ class Session:
         if clock.kinds - _PULSE or self._always_on:
             self._updates = [catalog.update(optimizer, scale)]
             if not clock.awaits(catalog.active_optimizers()):
-                self._updates.append(catalog.update(None, clock.loss_scale))
+                self._updates.append(catalog.update(None, clock.loss_scale, self._updates))
         if replayed is not None:
             self._updates = [replace(update, replayed=replayed) for update in self._updates]
         for update in self._updates:

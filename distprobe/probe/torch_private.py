@@ -58,6 +58,31 @@ def unobserved() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CONTEXT
 
 
+class Quiet:
+    """`unobserved` and `torch.no_grad` together, in a fifth of their time."""
+
+    __slots__ = ("_grad", "_modes")
+
+    def __enter__(self) -> None:
+        self._grad, self._modes = torch.is_grad_enabled(), unobserved()
+        if self._modes is not _NO_CONTEXT:
+            self._modes.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        if self._modes is not _NO_CONTEXT:
+            self._modes.__exit__(*error)
+
+
+def view_of(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`, unobserved. It shares the tensor's memory and its version counter."""
+    if not torch._C._len_torch_dispatch_stack():
+        return tensor.detach()
+    with _disable_current_modes():
+        return tensor.detach()
+
+
 def saved_by(node: Any) -> dict[str, Any] | None:
     """What an autograd node has saved, by argument, or None if reading it would run a hook.
 
@@ -85,11 +110,13 @@ def add_in_place(targets: list[Tensor], terms: list[Tensor]) -> None:
 
 def write_mark(tensor: Tensor) -> tuple[int, int, int] | None:
     """What changes if the tensor is written to or freed, or its device turns to another stream."""
-    if tensor.is_inference():
+    index = tensor.get_device()
+    stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 and tensor.is_cuda else 0
+    try:
+        return tensor._version, tensor.data_ptr(), stream
+    except RuntimeError:
+        # An inference tensor has no version, and a sparse one no address.
         return None
-    device = tensor.device
-    stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
-    return tensor._version, tensor.data_ptr(), stream
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -157,6 +184,19 @@ def holds_hook(tensor: Tensor, handle: RemovableHandle) -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return tensor._backward_hooks is not None
+
+
+def has_accumulation_hooks(tensor: Any) -> bool:
+    return bool(getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def node_has_hooks() -> bool:
+    """Whether Python code may run after the autograd node that is running now."""
+    if (node := torch._C._current_autograd_node()) is None:
+        return True
+    # A node keeps all such hooks in one table, which only the handle of one of them leads to.
+    with node.register_hook(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1
 
 
 def drop_empty_hooks(tensor: Any) -> None:
@@ -496,7 +536,7 @@ class Fsdp2Parameter:
     def is_alive(self) -> bool:
         return _is_alive(self.state)
 
-    def sharded(self) -> Tensor:
+    def optimized(self) -> Tensor:
         return self.state.sharded_param
 
     def leaf(self) -> Tensor | None:

@@ -3,20 +3,21 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from distprobe.format.errors import InputError
 
 Spans = tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """Where a rank's shard lies in the global tensor.
 
     `spans` has, for each dimension, the (start, length) ranges that the shard holds, in local
@@ -34,6 +35,10 @@ class Piece(NamedTuple):
     tensor: Tensor
     region: Region | None = None
     scale: float | Tensor | None = None  # a loss scale, to be divided out
+
+
+# A piece's fields in a plain tuple, which takes a tenth of the time to make.
+PieceLike = tuple[Tensor, Region | None, float | Tensor | None]
 
 
 class Axis(NamedTuple):
@@ -111,6 +116,20 @@ def check_storage(tensor: Tensor, reach: int) -> None:
             f"the memory of this tensor of shape {list(tensor.shape)} has been freed, as FSDP "
             "does between uses; read it while it is gathered"
         )
+
+
+def addresses(tensors: Sequence[Tensor], reaches: Sequence[int], itemsize: int) -> list[int]:
+    """Where each tensor starts, once `check_storage` holds for all."""
+    with suppress(RuntimeError):
+        found = list(map(Tensor.data_ptr, tensors))
+        ends = map(operator.add, map(Tensor.storage_offset, tensors), reaches)
+        sizes = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+        if all(found) and all(map(operator.le, map(itemsize.__mul__, ends), sizes)):
+            return found
+    # An empty tensor has no address either, and needs none.
+    for tensor, reach in zip(tensors, reaches, strict=True):
+        check_storage(tensor, reach)
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 def reach_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

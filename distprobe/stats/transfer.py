@@ -9,7 +9,6 @@ in a collective, and after an error has made every CUDA call fail.
 import threading
 import time
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -155,21 +154,16 @@ def number_to_host(value: Tensor) -> HostCopy:
     return to_host(value.detach().double().reshape(1))
 
 
-class PendingAccumulator(NamedTuple):
-    """Where one accumulator lies in a copy."""
+class PendingAccumulators:
+    """One copy of accumulators, one in each row, whose kernel is on the current stream."""
 
-    copy: HostCopy
-    start: int
-    stop: int
+    __slots__ = ("_width", "copy")
 
-    def read(self) -> np.ndarray:
-        return self.copy.read()[self.start : self.stop]
+    def __init__(self, accumulators: Tensor) -> None:
+        self.copy, self._width = to_host(accumulators), accumulators.shape[1]
 
-
-def accumulators_to_host(accumulators: Tensor) -> list[PendingAccumulator]:
-    """Queue one copy of accumulators, one in each row, whose kernel is on the current stream."""
-    copy, (rows, width) = to_host(accumulators), accumulators.shape
-    return [PendingAccumulator(copy, at, at + width) for at in range(0, rows * width, width)]
+    def read(self, row: int) -> np.ndarray:
+        return self.copy.read()[row * self._width : (row + 1) * self._width]
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:

@@ -161,6 +161,7 @@ def _batches():
     batch, lean = [Piece(tensor) for tensor in tensors], {"histogram": False, "sketch": 0}
     launches = [_measure(batch, **lean)[1] for _ in range(2)]
     gpu.MAX_PARTS = 4
+    gpu._sort.cache_clear()
     rows, limited = _measure(batch, **lean)
     for stats, tensor in zip(rows, tensors, strict=True):
         assert_true(stats, tensor)

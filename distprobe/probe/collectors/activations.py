@@ -19,6 +19,7 @@ from distprobe.probe.output.rows import Item
 from distprobe.probe.step.collector import Collector, Context
 
 KINDS = frozenset({"activation", "activation_grad", "pulse"})
+_NONE: frozenset[str] = frozenset()
 
 
 def _with_twins(model: Model, names: set[str]) -> set[str]:
@@ -43,7 +44,8 @@ class Activations(Collector):
         super().__init__(context)
         self._hooks = HookSet()
         self._handles: list[RemovableHandle] = []
-        self._chosen: dict[str, frozenset[str]] = {}
+        # The kinds of row that each selected module gets.
+        self._kinds_of: dict[str, frozenset[str]] = {}
         self._fired: set[str] = set()
         self._expected = False
         # What a module returned before its tensor-parallel plan made that a plain tensor.
@@ -56,10 +58,11 @@ class Activations(Collector):
 
     def plan(self) -> None:
         context = self.context
-        self._chosen = {kind: context.catalog.names(kind) for kind in KINDS}
-        self._chosen["pulse"] = context.catalog.pulse_modules()
-        chosen = frozenset().union(*self._chosen.values())
-        gradients = bool(self._chosen["activation_grad"])
+        names = {kind: context.catalog.names(kind) for kind in KINDS}
+        names["pulse"] = context.catalog.pulse_modules()
+        chosen = _NONE.union(*names.values())
+        self._kinds_of = {n: frozenset(kind for kind in KINDS if n in names[kind]) for n in chosen}
+        gradients = bool(names["activation_grad"])
         guarded = partial(context.errors.guarded, "capture activations")
         hooks: Wanted = {}
         self._positions, self._first = {}, {}
@@ -108,7 +111,7 @@ class Activations(Collector):
             return
         if call.compiled:
             self._check_precision(call, found())
-        wanted = [k for k in context.clock.kinds & KINDS if name in self._chosen[k]]
+        wanted = context.clock.kinds & self._kinds_of.get(name, _NONE)
         if not wanted or (model := context.catalog.models.get(key)) is None:
             return
         self._fired.add(name)
@@ -116,26 +119,26 @@ class Activations(Collector):
             for slot, gradient in found() if "activation_grad" in wanted else ():
                 self._on_gradient(Item(name, None, model.topology.local, slot, kind), key, gradient)
             return
-        tensors = readable(found())
-        layouts = [self._layout(model, name, tensor) for _, tensor in tensors]
-        items = [
-            Item(name, local_values(tensor), layout, slot, kind)
-            for (slot, tensor), layout in zip(tensors, layouts, strict=True)
-        ]
+        tensors, items = readable(found()), []
+        for slot, tensor in tensors:
+            layout = self._layout(model, name, tensor)
+            items.append(Item(name, local_values(tensor), layout, slot, kind))
         if "activation" in wanted and not recomputed:
             context.rows.record("activation", items)
         if "pulse" in wanted and not recomputed:
             # Compiled code reuses its results' memory. Inside a block, tensor parallelism reduces
             # outputs in place, which leaves no trace in their version counters.
             context.pulse.outputs(items, may_wait=not call.compiled and name in model.blocks)
-        for (_, tensor), item in zip(tensors, items, strict=True):
-            if call.compiled or not tensor.requires_grad:
+        if call.compiled:
+            return
+        for (slot, tensor), item in zip(tensors, items, strict=True):
+            if not tensor.requires_grad:
                 continue
             listeners = [self._on_gradient] if "activation_grad" in wanted else []
             if "pulse" in wanted and self._is_first(key, name):
                 listeners.append(self._on_return)
             for listener in listeners:
-                callback = partial(listener, item._replace(tensor=None), key)
+                callback = partial(listener, Item(name, None, item.layout, slot, kind), key)
                 self._handles += on_gradient(tensor, callback, alone=len(items) == 1)
 
     def _is_first(self, key: str, name: str) -> bool:
@@ -152,9 +155,10 @@ class Activations(Collector):
 
     def _record_gradient(self, item: Item, key: str, gradient: Tensor) -> None:
         context = self.context
+        name, _, layout, slot, kind, *_ = item
         if is_dtensor(gradient):
-            item = item._replace(layout=context.catalog.models[key].batch_layout(gradient))
-        item = item._replace(tensor=local_values(gradient), scale=context.clock.loss_scale)
+            layout = context.catalog.models[key].batch_layout(gradient)
+        item = Item(name, local_values(gradient), layout, slot, kind, context.clock.loss_scale)
         context.rows.record("activation_grad", [item])
 
     def _check_precision(self, call: Call, found: Found) -> None:
@@ -172,11 +176,11 @@ class Activations(Collector):
     def end(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        if self._expected and not self._fired and any(self._chosen.values()):
+        if self._expected and not self._fired and self._kinds_of:
             self._warn_of_silent()
 
     def _warn_of_silent(self) -> None:
-        silent = sorted(frozenset().union(*self._chosen.values()) - self._fired)
+        silent = sorted(self._kinds_of.keys() - self._fired)
         if not silent:
             return
         cause = "the job did not call them, or called their forward() directly"

@@ -9,30 +9,19 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from distprobe.probe import torch_private
+from distprobe.probe.collectors.local_gradients import LocalGradients
 from distprobe.probe.hooks.modules import Call, Found, HookSet, ModuleHook, Wanted, outputs
 from distprobe.probe.hooks.tensors import ParameterHook
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.weights import Placed, Weight
 from distprobe.probe.output.recorder import Held, quietly
-from distprobe.probe.output.rows import Item
+from distprobe.probe.output.rows import ItemLike
 from distprobe.probe.patching import patch
 from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
 from distprobe.probe.step.update import Update
-from distprobe.probe.step.waiting import Waiting
 
 KINDS = frozenset({"grad", "unclipped_grad", "local_grad"})
-
-
-def _reduce_scale(model: Model, weight: Weight) -> float | None:
-    """The factor that the reduction applies to the sum of the ranks' gradients."""
-    size = model.topology.dp_size
-    # A pipeline schedule may divide by its number of micro-batches as well.
-    if size is None or model.stage is not None or reduced_by_hand(model, weight):
-        return None
-    if isinstance(weight.fsdp, torch_private.Fsdp2Parameter):
-        return 1 / (weight.fsdp.divide_factor() or weight.fsdp.data_parallel_mesh().size())
-    return 1 / size
 
 
 class Gradients(Collector):
@@ -56,8 +45,7 @@ class Gradients(Collector):
         guarded = partial(context.errors.guarded, "capture gradients")
         self._on_gradient = guarded(self._gradient)
         self._on_output_gradient = guarded(lambda _: self._queue_unclipped())
-        self._waiting = Waiting(context.rows.device_budget, self._read_local, self._lost_local)
-        self._on_graph_done = guarded(self._waiting.flush)
+        self._local_gradients = LocalGradients(context)
         self._on_backward_end = guarded(self._backward_ended)
         self._untap, self._retap = guarded(self._before_swap), guarded(self._tap)
         self._unpatch = patch(torch.utils, "swap_tensors", self._swap)
@@ -70,6 +58,7 @@ class Gradients(Collector):
         chosen = {weight for kind in KINDS for weight in context.catalog.weights(kind)}
         self._models = {w: m for m in models for w in m.parameters if w in chosen}
         self._local = frozenset(context.catalog.weights("local_grad"))
+        self._local_gradients.plan(self._models)
         self._order = {}
         hooks: Wanted = {}
         guarded = partial(context.errors.guarded, "capture gradients")
@@ -114,9 +103,9 @@ class Gradients(Collector):
 
     def _tap(self, weight: Weight) -> None:
         tensor, hook = weight.differentiated(), self._taps.get(weight)
-        if tensor is None or is_lazy(tensor) or not tensor.requires_grad:
+        if tensor is None or (hook is not None and hook.is_on(tensor)):
             return
-        if hook is not None and hook.is_on(tensor):
+        if is_lazy(tensor) or not tensor.requires_grad:
             return
         # FSDP1 makes new views for each forward. Their hooks go when their graph does.
         if hook is not None and weight.fsdp is None:
@@ -167,33 +156,13 @@ class Gradients(Collector):
             # The step that has just begun inspected the model again.
             weight = next((w for w in self._models if w.name == weight.name), weight)
         self._order.setdefault(weight, len(self._order))
-        # Megatron's fused kernels add to main_grad themselves, and hand autograd a dummy.
         if "local_grad" in context.clock.kinds and weight in self._local:
-            if not getattr(weight.held(), "grad_added_to_main_grad", False):
-                self._record_local(weight, gradient)
-        self._queue_unclipped()
-
-    def _record_local(self, weight: Weight, gradient: Tensor) -> None:
-        values, layout = weight.place_local(gradient, _reduce_scale(self._models[weight], weight))
-        scale, seq = self.context.clock.loss_scale, self.context.rows.next_place()
-        item = Item(weight.name, values, layout, "", weight.module_type, scale, seq=seq)
-        # While the gradient itself is held, autograd puts a copy in .grad for the job to reduce.
-        # A hook of the job's own could still reduce it in place, and leave no trace of that.
-        tap, was_waiting = self._taps.get(weight), bool(self._waiting)
-        may_wait = values is gradient and tap is not None and tap.is_alone
-        self._waiting.add(item, values, may_wait and torch_private.in_backward())
-        if self._waiting and not was_waiting:
-            torch_private.when_graph_is_done(self._on_graph_done)
-
-    def _read_local(self, items: list[Item], gradients: list[Tensor]) -> None:
-        self.context.rows.record("local_grad", items)
-
-    def _lost_local(self, count: int) -> None:
-        reason = "the job changed a gradient before it was read; from now on each is read at once"
-        self.context.rows.drop(count, reason)
+            self._local_gradients.add(weight, gradient, self._taps.get(weight))
+        if not self._queued:
+            self._queue_unclipped()
 
     def end(self) -> None:
-        self._waiting.step_ended()
+        self._local_gradients.step_ended()
 
     def _queue_unclipped(self) -> None:
         if not self._queued and "unclipped_grad" in self.context.clock.kinds:
@@ -240,7 +209,7 @@ class Gradients(Collector):
             # If the trainer skips this step, it clears the gradients before anyone is told.
             self._unapplied = context.rows.hold("grad", items)
 
-    def _left_by_graph(self, update: Update, addresses: Container[int]) -> list[Item]:
+    def _left_by_graph(self, update: Update, addresses: Container[int]) -> list[ItemLike]:
         found = [(w, update.storage.gradient(w)) for w in self._ordered(update, "grad")]
         dense = [(w, placed) for w, placed in found if placed and not placed[0].is_sparse]
         items = [update.item(w, placed) for w, placed in dense if placed[0].data_ptr() in addresses]
@@ -280,11 +249,13 @@ class Gradients(Collector):
         order, last = self._order, len(self._order)
         return sorted(weights, key=lambda weight: order.get(weight, last))
 
-    def _items(self, update: Update, kind: str, scale: float | Tensor | None) -> list[Item]:
+    def _items(self, update: Update, kind: str, scale: float | Tensor | None) -> list[ItemLike]:
         maybe_unreduced = kind == "unclipped_grad" and not update.storage.trainer_reduces
-        items = []
+        models = self.context.catalog.models.values()
+        maybe_unreduced = maybe_unreduced and any(m.topology.dp_size != 1 for m in models)
+        items, gradient = [], update.storage.gradient
         for weight in self._ordered(update, kind):
-            if (placed := update.storage.gradient(weight)) is not None:
+            if (placed := gradient(weight)) is not None:
                 self._order_known = self._order_known and weight in self._order
                 if maybe_unreduced and reduced_by_hand(model := self._models[weight], weight):
                     # The job reduces after backward returns, so this is the rank's own.
@@ -300,11 +271,11 @@ class Gradients(Collector):
                     f".grad and .main_grad, so it has no {kind} rows; local_grads still sees it",
                 )
             elif (value := weight.value()) is not None:
-                items.append(update.item(weight, value, like=value[0])._replace(tensor=None))
+                items.append(update.item(weight, (None, value[1]), like=value[0]))
         return items
 
     def close(self) -> None:
-        self._on_graph_done()
+        self._local_gradients.flush()
         self._unpatch()
         self._disarm()
         self._module_hooks.renew({})

@@ -45,7 +45,7 @@ class OptimizerState(Collector):
         if update.optimizer is None or not weights:
             return
         items = [
-            update.item(weight, placed, slot=slot)
+            update.item(weight, placed, slot)
             for weight in weights
             for slot, placed in update.storage.state(weight).items()
         ]

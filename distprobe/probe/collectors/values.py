@@ -10,7 +10,7 @@ from distprobe.probe.model import quantized
 from distprobe.probe.model.inspection import Model
 from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.recorder import quietly
-from distprobe.probe.output.rows import Item
+from distprobe.probe.output.rows import item_of
 from distprobe.probe.step.collector import Collector, Context
 from distprobe.probe.step.update import Update
 
@@ -80,7 +80,7 @@ class Values(Collector):
             if (stored := weight.value()) is None:
                 continue
             if not quantized.is_quantized(weight, stored[0]):
-                items.append(Item(weight.name, *stored, "", weight.module_type))
+                items.append(item_of(weight, stored))
                 continue
             if not self.context.rows.device_budget.allows(
                 stored[0], _DECODED * stored[0].nbytes, "large quantised weights are not read"
@@ -89,7 +89,7 @@ class Values(Collector):
             with quietly():
                 values, slot = quantized.decode(weight, stored)
             # Recorded at once, so that there is never a decoded copy of the whole model.
-            items.append(Item(weight.name, *values, slot, weight.module_type))
+            items.append(item_of(weight, values, slot))
             self.context.rows.record(kind, items)
             items = []
         self.context.rows.record(kind, items)

@@ -44,16 +44,25 @@ class Weight:
     layout: Layout = field(init=False)
     # The elements that are up to date between steps, if the others arrive during the forward.
     current: FlatRange | None = None
+    # What tells apart the DTensor that was last placed, and its layout.
+    _last_placed: tuple[tuple[Any, ...], Layout] | None = field(init=False, default=None)
 
     @property
     def fsdp(self) -> Fsdp1Parameter | Fsdp2Parameter | None:
         sharded = self.sharded_as
         return sharded if sharded is not None and sharded.is_alive() else None
 
+    def _flattened(self) -> Fsdp1Parameter | None:
+        sharded = self.sharded_as
+        return sharded if type(sharded) is Fsdp1Parameter and sharded.is_alive() else None
+
     def held(self) -> Any:
         """The tensor as an optimizer would hold it, or None if the job has dropped it."""
-        if self.sharded_as is not None and (fsdp := self.fsdp) is not None:
-            return fsdp.sharded() if isinstance(fsdp, Fsdp2Parameter) else fsdp.optimized()
+        if self.sharded_as is not None:
+            try:
+                return self.sharded_as.optimized()
+            except ReferenceError:
+                pass  # FSDP's own objects have gone
         if (owner := self.owner()) is None:
             return None
         return torch_private.own_tensor(owner, self.attribute, self.is_buffer)
@@ -77,8 +86,7 @@ class Weight:
         return self.leaf()
 
     def value(self) -> Placed | None:
-        fsdp = self.sharded_as and self.fsdp
-        tensor = fsdp.value() if isinstance(fsdp, Fsdp1Parameter) else self.held()
+        tensor = fsdp.value() if (fsdp := self._flattened()) else self.held()
         if tensor is not None and (part := self.current) is not None:
             values = tensor.detach().view(-1).narrow(0, part.start, part.length)
             return values, flat_layout(self.layout, tuple(tensor.shape), part)
@@ -87,7 +95,7 @@ class Weight:
         return None if tensor is None or nn.parameter.is_lazy(tensor) else self.place(tensor)
 
     def gradient(self) -> Placed | None:
-        if isinstance(fsdp := self.sharded_as and self.fsdp, Fsdp1Parameter):
+        if fsdp := self._flattened():
             gradient = fsdp.gradient()
         elif (gradient := getattr(held := self.held(), "main_grad", None)) is None:
             gradient = None if held is None else held.grad
@@ -99,19 +107,24 @@ class Weight:
             return tensor, self.layout
         if not is_dtensor(tensor):
             return local_values(tensor), self.layout
-        topology = self.topology
-        mesh_size = tensor.device_mesh.size()  # type: ignore[attr-defined]
+        sharded: Any = tensor
+        local = torch_private.local_tensor(sharded)
+        key = weakref.ref(sharded.device_mesh), sharded.placements, sharded.shape, local.shape
+        if self._last_placed is None or self._last_placed[0] != key:
+            self._last_placed = key, self._sharded_layout(sharded)
+        return local if type(local) is Tensor else local_values(tensor), self._last_placed[1]
+
+    def _sharded_layout(self, tensor: Any) -> Layout:
+        topology, mesh_size = self.topology, tensor.device_mesh.size()
         # What a tensor-parallel plan leaves whole, FSDP shards alike on each of the plan's ranks.
         whole_under_tp = self.fsdp is not None and mesh_size == topology.dp_size
         if topology.size and (mesh_size == topology.size or whole_under_tp or self.fsdp is None):
-            copies = topology.size // mesh_size
-            return local_values(tensor), dtensor_layout(tensor, topology.local, copies)
-        return local_values(tensor), topology.local
+            return dtensor_layout(tensor, topology.local, topology.size // mesh_size)
+        return topology.local
 
-    def place_state(self, state: Tensor) -> Placed | None:
-        """Its part of one of the optimizer's state tensors."""
-        held, fsdp = self.held(), self.sharded_as and self.fsdp
-        if isinstance(fsdp, Fsdp1Parameter) and torch_private.is_flat_parameter(held):
+    def place_state(self, state: Tensor, held: Any) -> Placed | None:
+        """Its part of one of the state tensors that the optimizer keeps for `held`."""
+        if (fsdp := self._flattened()) and torch_private.is_flat_parameter(held):
             part = fsdp.cut(state)
             return None if part is None else (part, self.layout)
         if is_dtensor(state) or (state.shape == held.shape and not is_dtensor(held)):

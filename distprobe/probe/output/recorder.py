@@ -6,21 +6,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
-
-import torch
 
 from distprobe.format.attempts import RankRecord
 from distprobe.probe import torch_private
 from distprobe.probe.errors import ErrorReporter
 from distprobe.probe.output.copies import Budget, Copy
-from distprobe.probe.output.rows import CELLS, Batch, Item, Rows, Step
+from distprobe.probe.output.rows import CELLS, Batch, Item, ItemLike, Rows, Step, take_apart
 from distprobe.probe.output.samples import KIND as PULSE
 from distprobe.probe.output.samples import Sample
-from distprobe.stats import Meter, Piece, StatsOptions
+from distprobe.stats import Meter, StatsOptions
 
 # A step that never ends must not hold its rows without limit.
 MAX_OPEN_ROWS = 100_000
@@ -30,8 +29,12 @@ MAX_UNSEALED_ROWS = 10_000
 MAX_SAMPLED = 500_000
 Keep = tuple[str, ...]
 
+# The last is this process's id. Asking the system in every hook is slow in a sandboxed container.
+_PIDS = [os.getpid()]
+os.register_at_fork(after_in_child=lambda: _PIDS.append(os.getpid()))
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Held:
     """Rows that were measured, but count only if nothing later replaces them."""
 
@@ -39,11 +42,9 @@ class Held:
     meter: Meter
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> AbstractContextManager[Any]:
     """Compute on the job's tensors without autograd or checkpointing taking note."""
-    with torch_private.unobserved(), torch.no_grad():
-        yield
+    return torch_private.Quiet()
 
 
 @contextmanager
@@ -78,7 +79,7 @@ class Recorder:
         self._options = options
         self._record = record
         self._errors = errors
-        self._pid = os.getpid()
+        self._pid = _PIDS[-1]
         self._lock = threading.RLock()
         self._meter = Meter(options)
         self._rows, self._unlisted = Rows(), Rows()
@@ -94,9 +95,9 @@ class Recorder:
     @property
     def forked(self) -> bool:
         """Whether this is a child, such as a DataLoader worker, that inherited the hooks."""
-        return os.getpid() != self._pid
+        return _PIDS[-1] != self._pid
 
-    def record(self, step: Step, kind: str, items: Sequence[Item], keep: Keep = ()) -> None:
+    def record(self, step: Step, kind: str, items: Sequence[ItemLike], keep: Keep = ()) -> None:
         """Give each item a row, and take the copies of it that `keep` names."""
         if not self.forked and items and self._has_room(len(items)):
             self._enter(step, kind, self.hold(kind, items, keep))
@@ -106,19 +107,19 @@ class Recorder:
             self.drop(count, "they come faster than they can be written")
         return self._n_rows < MAX_OPEN_ROWS
 
-    def keep(self, step: Step, kind: str, items: Sequence[Item]) -> None:
+    def keep(self, step: Step, kind: str, items: Sequence[ItemLike]) -> None:
         """Save whole tensors that get no row."""
         if self.forked:
             return
         with quietly():
-            cells = [cell for i in items for cell in i.cells(self._copies(i, ("tensors",)))]
+            cells, _ = take_apart(items, partial(self._copies, ("tensors",)))
         # A step of their own, so that they take no row's place in `seq`.
         if self._unlisted_step.number != step.number:
             self._unlisted_step = Step(step.number)
         with self._lock:
             self._unlisted.add(self._unlisted_step, kind, 0.0, cells)
 
-    def hold(self, kind: str, items: Sequence[Item], keep: Keep = ()) -> Held:
+    def hold(self, kind: str, items: Sequence[ItemLike], keep: Keep = ()) -> Held:
         meter = Meter(self._options)
         return Held(self._measure(meter, kind, items, keep), meter)
 
@@ -129,7 +130,8 @@ class Recorder:
     def next_place(self, step: Step) -> int:
         """Keep a place in the step's order for an item that will be read later."""
         with self._lock:
-            return step.places(1)[0]
+            step.next_seq += 1
+            return step.next_seq - 1
 
     def add_sample(self, sample: Sample) -> None:
         """Keep places in the step's order for the sample's rows and for the pulse's own."""
@@ -214,7 +216,7 @@ class Recorder:
             if len(self._rows) >= MAX_UNSEALED_ROWS:
                 self.seal()
 
-    def _copies(self, item: Item, keep: Keep) -> tuple[Copy, ...]:
+    def _copies(self, keep: Keep, item: Item) -> tuple[Copy, ...]:
         if item.tensor is None:
             return ()
         # The MD5s of shards cannot be merged.
@@ -223,19 +225,16 @@ class Recorder:
             filter(None, [self.budget.copy(key, item.tensor, item.scale) for key in wanted])
         )
 
-    def _measure(self, meter: Meter, kind: str, items: Sequence[Item], keep: Keep) -> list[Any]:
-        pieces = [Piece(i.tensor, i.layout.region, i.scale) for i in items if i.tensor is not None]
-        cells: list[Any] = []
+    def _measure(self, meter: Meter, kind: str, items: Sequence[ItemLike], keep: Keep) -> list[Any]:
         try:
             with quietly():
-                for item in items:
-                    cells += item.cells(self._copies(item, keep) if keep else ())
+                cells, pieces = take_apart(items, partial(self._copies, keep) if keep else None)
                 meter.add(pieces)
         except Exception as error:
             if len(items) > 1:
                 # One odd tensor must not cost the others their rows.
                 return [cell for item in items for cell in self._measure(meter, kind, [item], keep)]
             self._record.rows_dropped += 1
-            self._errors.report(f"read every {kind}", error, f" ({items[0].name} is the first)")
+            self._errors.report(f"read every {kind}", error, f" ({items[0][0]} is the first)")
             return []
         return cells

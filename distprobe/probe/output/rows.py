@@ -5,7 +5,7 @@ through the job's whole heap every few steps.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from operator import attrgetter
@@ -22,19 +22,22 @@ from distprobe.format.schema import SHARDS
 from distprobe.format.tensors import SavedTensor
 from distprobe.probe.model.inspection import least_precise
 from distprobe.probe.model.layouts import Layout
+from distprobe.probe.model.weights import Weight
 from distprobe.probe.output.copies import Copy, md5_of
-from distprobe.stats import Readings
+from distprobe.stats import PieceLike, Readings
 from distprobe.stats.transfer import HostCopy
 
 _PLAIN = ("kind", "name", "slot", "module_type", "shape")
 _PLACE = ("layout", "shard", "n_shards", "n_replicas", "first_rank", "reduce_scale")
-# What `cells` keeps of an item, and what `Rows.add` adds when it becomes a row.
+# What `take_apart` keeps of an item, and what `Rows.add` adds when it becomes a row.
 CELLS = (
     *("name", "slot", "module_type", "dtype", "shape", "layout"),
     *("measured", "scale", "lr", "eps", "extra", "copies", "seq"),
 )
 STAMPS = ("step", "kind", "time", "call")
-_SCALE, _SEQ = CELLS.index("scale"), CELLS.index("seq")
+_SCALE, _COPIES, _SEQ = map(CELLS.index, ("scale", "copies", "seq"))
+
+Rate = float | HostCopy | None
 
 
 @dataclass(eq=False)
@@ -45,8 +48,8 @@ class Step:
     compute_dtype: torch.dtype | None = None
     loss_scale: float | HostCopy | None = None
     next_seq: int = 0
-    # The last `call` of each kind, name and slot.
-    calls: dict[tuple[str, str, str], int] = field(default_factory=dict)
+    # The last `call`, by kind, slot and name.
+    calls: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
 
     def places(self, count: int) -> range:
         """Take the next places in the step's order."""
@@ -64,8 +67,8 @@ class Item(NamedTuple):
     module_type: str | None = None
     # The loss scale to divide out.
     scale: float | Tensor | None = None
-    lr: float | HostCopy | None = None
-    eps: float | HostCopy | None = None
+    lr: Rate = None
+    eps: Rate = None
     # For a missing tensor, or one that was widened to be computed, what it stands for.
     like: Tensor | None = None
     # Values of further columns, or ones that replace a statistic.
@@ -73,11 +76,44 @@ class Item(NamedTuple):
     # Its place in the step's order, if that was taken before it was read.
     seq: int | None = None
 
-    def cells(self, copies: tuple[Copy, ...]) -> tuple[Any, ...]:
-        name, tensor, layout, slot, module_type, scale, lr, eps, like, extra, seq = self
+
+# An item's fields in a plain tuple, which is made and read in a fraction of the time.
+ItemLike = tuple[Any, ...]
+
+
+def item_of(
+    weight: Weight,
+    placed: tuple[Tensor | None, Layout],
+    slot: str = "",
+    scale: float | Tensor | None = None,
+    rates: tuple[Rate, Rate] = (None, None),
+    like: Tensor | None = None,
+    seq: int | None = None,
+) -> ItemLike:
+    """An item about one of a model's weights, which come by the thousand in each step."""
+    (tensor, layout), (lr, eps) = placed, rates
+    return weight.name, tensor, layout, slot, weight.module_type, scale, lr, eps, like, None, seq
+
+
+# Rows with the same shape share one tuple.
+_shape = lru_cache(maxsize=4096)(tuple)
+
+
+def take_apart(
+    items: Sequence[ItemLike], copies: Callable[[Item], tuple[Copy, ...]] | None
+) -> tuple[list[Any], list[PieceLike]]:
+    """The items' cells, and the pieces to measure."""
+    cells: list[Any] = []
+    pieces: list[PieceLike] = []
+    for name, tensor, layout, slot, module_type, scale, lr, eps, like, extra, seq in items:
+        if measured := tensor is not None:
+            pieces.append((tensor, layout.region, scale))
         shaped: Any = tensor if like is None else like
-        described = (name, slot, module_type, shaped.dtype, tuple(shaped.shape), layout)
-        return (*described, tensor is not None, scale, lr, eps, extra, copies, seq)
+        cells += (name, slot, module_type, shaped.dtype, _shape(shaped.shape), layout)
+        cells += (measured, scale, lr, eps, extra, (), seq)
+    if copies is not None:
+        cells[_COPIES :: len(CELLS)] = map(copies, map(Item._make, items))
+    return cells, pieces
 
 
 @dataclass
@@ -90,9 +126,12 @@ class Rows:
 
     def add(self, step: Step, kind: str, time: float, cells: list[Any]) -> None:
         """Add the rows that `cells` describe. Unless they have places, they come next in `step`."""
-        calls, stamps = step.calls, self.stamps
-        for key in zip(itertools.repeat(kind), cells[:: len(CELLS)], cells[1 :: len(CELLS)]):
-            call = calls[key] = calls.get(key, -1) + 1
+        by_slot, stamps = step.calls.setdefault(kind, {}), self.stamps
+        for at in range(0, len(cells), len(CELLS)):
+            name, slot = cells[at], cells[at + 1]
+            if (calls := by_slot.get(slot)) is None:
+                calls = by_slot[slot] = {}
+            call = calls[name] = calls.get(name, -1) + 1
             stamps += (step, kind, time, call)
         if cells and cells[_SEQ] is None:
             cells[_SEQ :: len(CELLS)] = step.places(len(cells) // len(CELLS))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from distprobe.probe.model.layouts import Layout
-from distprobe.probe.output.rows import Batch, Rows, Step
+from distprobe.probe.output.rows import Batch, Rate, Rows, Step
 from distprobe.stats import Readings, StatsOptions, accumulator
 from distprobe.stats.transfer import HostCopy
 
@@ -21,8 +21,6 @@ OPTIONS = StatsOptions(histogram=False, sketch=0)
 UNPLACED, PARTIAL = "unplaced", "partial"
 _SLOTS = {"global": "", "local": UNPLACED, "partial": PARTIAL}
 _LINEAR = [accumulator.MIN, accumulator.MAX, accumulator.SUM, accumulator.ABS_SUM]
-
-Rate = float | HostCopy | None
 
 
 class Described(NamedTuple):

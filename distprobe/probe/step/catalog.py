@@ -271,12 +271,19 @@ class Catalog:
     def _count_optimized(self) -> int:
         return sum(len(group["params"]) for o in self.optimizers for group in o.param_groups)
 
-    def update(self, optimizer: Any, scale: float | Tensor | None) -> Update:
-        """What `optimizer` updates. With None, it is about the parameters that none holds."""
+    def update(
+        self, optimizer: Any, scale: float | Tensor | None, besides: Iterable[Update] = ()
+    ) -> Update:
+        """What `optimizer` updates. With None, it is about the parameters that none holds.
+
+        The parameters of the updates in `besides` are known to be none of these.
+        """
         models = (model for key, model in self.models.items() if key not in self.resting)
-        weights = [(w, id(w.held())) for model in models for w in model.parameters]
+        others = set().union(*(update.groups for update in besides))
+        weights = [(w, id(w.held())) for m in models for w in m.parameters if w not in others]
         if optimizer is None:
-            taken = {key for each in self.optimizers for key in self.storage(each).groups()}
+            optimizers = self.optimizers if weights else ()
+            taken = {key for each in optimizers for key in self.storage(each).groups()}
             return Update(Storage(None), {w: None for w, k in weights if k not in taken}, scale)
         storage = self.storage(optimizer)
         held = storage.groups()
@@ -284,4 +291,5 @@ class Catalog:
 
     def updates(self, scale: float | Tensor | None) -> list[Update]:
         """An update for each optimizer, and last one for the parameters in none."""
-        return [self.update(optimizer, scale) for optimizer in (*self.optimizers, None)]
+        updates = [self.update(optimizer, scale) for optimizer in self.optimizers]
+        return [*updates, self.update(None, scale, besides=updates)]

@@ -25,7 +25,7 @@ from distprobe.probe.step.clock import Clock
 from distprobe.probe.step.reduction import reduced_by_hand, reduces_later
 from distprobe.probe.step.update import Storage
 from distprobe.probe.step.waiting import Waiting
-from distprobe.stats import Meter, Piece
+from distprobe.stats import Meter, Piece, PieceLike
 
 # A step that never ends hands its outputs over once there are this many.
 _MAX_OUTPUTS = 4096
@@ -79,14 +79,13 @@ class Pulse:
             if tensor is not None and tensor.is_floating_point():
                 seq = self._recorder.next_place(self._clock.step)
                 described = Described(name, slot, kind, tensor.dtype, tensor.shape, layout, seq)
-                with torch_private.unobserved():
-                    self._waiting.add(described, tensor.detach(), may_wait)
+                self._waiting.add(described, torch_private.view_of(tensor), may_wait)
         if len(self._outputs) >= _MAX_OUTPUTS:
             self._submit_outputs()
 
     def _read_outputs(self, described: list[Described], tensors: list[Tensor]) -> None:
         with quietly():
-            self._meter.add([Piece(tensor) for tensor in tensors])
+            self._meter.add([(tensor, None, None) for tensor in tensors])
         self._outputs += described
 
     def _lost_outputs(self, count: int) -> None:
@@ -201,16 +200,17 @@ class Pulse:
     ) -> Sample | None:
         trained = self._of(optimizer)
         storage = self._catalog.storage(optimizer) if trained.holds_them else Storage(None)
-        gradient, pieces = storage.gradient, []
+        gradient = storage.gradient
+        pieces: list[PieceLike] = []
         seen: list[Any] = []
         for weight in trained.weights:
             if (placed := gradient(weight)) is not None:
-                pieces.append(Piece(placed[0], None, scale))
+                pieces.append((placed[0], None, scale))
                 seen += (weight, placed[1])
         if not pieces:
             return None
         if replayed is not None:
-            if any(p.tensor.is_sparse or p.tensor.data_ptr() not in replayed for p in pieces):
+            if any(t.is_sparse or t.data_ptr() not in replayed for t, _, _ in pieces):
                 return None
         if trained.tensors is None or seen != trained.seen:
             weights, layouts = seen[::2], seen[1::2]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from distprobe.probe.output.rank import RankOutput
 from distprobe.probe.output.recorder import Held
-from distprobe.probe.output.rows import Item
+from distprobe.probe.output.rows import ItemLike
 from distprobe.probe.step.catalog import Catalog
 from distprobe.probe.step.clock import Clock
 
@@ -26,7 +26,9 @@ class RowSink:
     def run_dir(self) -> Path:
         return self._output.folder.root
 
-    def record(self, kind: str, items: Sequence[Item], keep: tuple[str, ...] | None = None) -> None:
+    def record(
+        self, kind: str, items: Sequence[ItemLike], keep: tuple[str, ...] | None = None
+    ) -> None:
         if items:
             keep = self._catalog.copies(kind) if keep is None else keep
             self._recorder.record(self._clock.step, kind, items, keep)
@@ -35,14 +37,14 @@ class RowSink:
         """The `seq` of an item that is recorded later."""
         return self._recorder.next_place(self._clock.step)
 
-    def hold(self, kind: str, items: Sequence[Item]) -> Held:
+    def hold(self, kind: str, items: Sequence[ItemLike]) -> Held:
         """Measure the items now. They become rows only if they are released."""
         return self._recorder.hold(kind, items, self._catalog.copies(kind))
 
     def release(self, kind: str, held: Held) -> None:
         self._recorder.release(self._clock.step, kind, held)
 
-    def keep(self, kind: str, items: Sequence[Item]) -> None:
+    def keep(self, kind: str, items: Sequence[ItemLike]) -> None:
         """Save whole tensors that get no row."""
         self._recorder.keep(self._clock.step, kind, items)
 

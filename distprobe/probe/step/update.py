@@ -6,13 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from distprobe.probe.model.layouts import changed
+from distprobe.probe.model.layouts import Layout, changed
 from distprobe.probe.model.optimizers import groups_of, is_zero, setting, state_of
 from distprobe.probe.model.weights import Placed, Weight
-from distprobe.probe.output.rows import Item
-from distprobe.stats.transfer import HostCopy
-
-_Rate = float | HostCopy | None
+from distprobe.probe.output.rows import ItemLike, Rate, item_of
 
 
 class Storage:
@@ -29,6 +26,7 @@ class Storage:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self._states: Any = None
+        self._is_zero = is_zero(optimizer)
 
     def groups(self) -> dict[int, dict[str, Any]]:
         """The group that sets each parameter's rate, by the id of the model's parameter."""
@@ -45,19 +43,18 @@ class Storage:
         """This rank's part of each state tensor but the step counter, by its name."""
         if self._states is None:
             self._states = state_of(self.optimizer)
-        own = self._states.get(weight.held(), {})
-        if not own and weight.fsdp and weight.trainable() and weight.held().numel() == 0:
+        own = self._states.get(held := weight.held(), {})
+        if not own and weight.fsdp and weight.trainable() and held.numel() == 0:
             # FSDP1 gives an empty shard no gradient, so it never gets any state.
-            own = dict.fromkeys(next(filter(None, self._states.values()), ()), weight.held())
+            own = dict.fromkeys(next(filter(None, self._states.values()), ()), held)
         found = {}
         for slot, state in own.items():
             if slot == "step" or not isinstance(state, Tensor):
                 continue
-            if (placed := weight.place_state(state)) is not None:
-                tensor, layout = placed
-                if is_zero(self.optimizer) and layout.layout == "global":
-                    layout = changed(layout, n_replicas=1)
-                found[str(slot)] = tensor, layout
+            if (placed := weight.place_state(state, held)) is not None:
+                if self._is_zero and placed[1].layout == "global":
+                    placed = placed[0], changed(placed[1], n_replicas=1)
+                found[str(slot)] = placed
         return found
 
 
@@ -73,7 +70,7 @@ class Update:
     # If a CUDA graph has made the update already, the addresses of the gradients that it left.
     replayed: Container[int] | None = None
 
-    _rates: dict[int, tuple[_Rate, _Rate]] = field(default_factory=dict)
+    _rates: dict[int, tuple[Rate, Rate]] = field(default_factory=dict)
 
     @property
     def optimizer(self) -> Any:
@@ -85,13 +82,13 @@ class Update:
     def item(
         self,
         weight: Weight,
-        placed: Placed,
+        placed: tuple[Tensor | None, Layout],
         slot: str = "",
         scale: float | Tensor | None = None,
         like: Tensor | None = None,
-    ) -> Item:
+    ) -> ItemLike:
         """A row about `weight` that carries its group's learning rate and epsilon."""
         group = self.groups[weight]
         if (rates := self._rates.get(id(group))) is None:
             rates = self._rates[id(group)] = (setting(group, "lr"), setting(group, "eps"))
-        return Item(weight.name, *placed, slot, weight.module_type, scale, *rates, like)
+        return item_of(weight, placed, slot, scale, rates, like)

@@ -1,4 +1,4 @@
-"""Keeps small tensors that hooks see one by one, so that many are read in one launch.
+"""Keeps tensors that hooks see one by one, so that many are read in one launch.
 
 A launch for each would cost more than the reading itself. A tensor that waits could be changed in
 place, so none does until a whole step has shown that the job leaves them alone.
@@ -8,15 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from distprobe.probe import torch_private
 from distprobe.probe.output.device_budget import DeviceBudget
 
 # The most bytes that wait at once.
-MAX_WAITING_BYTES = 64 * 10**6
-# On the CPU, a larger tensor is best read at once: autograd would copy a gradient that is held.
+MAX_WAITING_BYTES = 128 * 10**6
+# On the CPU, a larger tensor is best read at once, while it is in the cache.
 _SMALL_ON_CPU = 2**14
 
 _About = TypeVar("_About")
@@ -42,26 +41,26 @@ class Waiting(Generic[_About]):
         # Each device has a backward thread of its own.
         self._lock = threading.RLock()
 
-    def __bool__(self) -> bool:
-        return bool(self._tensors)
-
-    def add(self, about: _About, tensor: Tensor, may_wait: bool) -> None:
+    def add(self, about: _About, tensor: Tensor, may_wait: bool) -> bool:
+        """Returns whether the tensor is the first to wait, so that a `flush` must follow."""
         with self._lock:
             mark = None
-            if may_wait and self._trusted is not False and tensor.layout is torch.strided:
-                size = self._size + tensor.nbytes
-                small = tensor.nbytes <= _SMALL_ON_CPU or not tensor.is_cpu
-                if small and size <= MAX_WAITING_BYTES and self._budget.fits(tensor, size):
-                    mark = torch_private.write_mark(tensor)
-            if mark is None:
+            if may_wait and self._trusted is not False:
+                mark = torch_private.write_mark(tensor)
+            if mark is None or ((size := tensor.nbytes) > _SMALL_ON_CPU and tensor.is_cpu):
                 self.flush()
-            if mark is None or not self._trusted:
                 self._read([about], [tensor])
-            if mark is not None:
-                self._abouts.append(about)
-                self._tensors.append(tensor)
-                self._marks.append(mark)
-                self._size += tensor.nbytes
+                return False
+            if not self._trusted:
+                self._read([about], [tensor])
+            self._abouts.append(about)
+            self._tensors.append(tensor)
+            self._marks.append(mark)
+            self._size += size
+            # The tensor that is one too many is read with the others, and so is never kept.
+            if self._size > MAX_WAITING_BYTES or not self._budget.fits(tensor, self._size):
+                self.flush()
+            return len(self._tensors) == 1
 
     def flush(self) -> None:
         if not self._tensors:

@@ -11,7 +11,7 @@ import torch
 from distprobe.stats import fallback, result, torch_kernel, transfer
 from distprobe.stats.gpu import launch
 from distprobe.stats.gpu import plan as gpu_plan
-from distprobe.stats.gpu.launch import Variant
+from distprobe.stats.gpu.launch import Launch, Variant
 from distprobe.stats.pieces import Piece, Region
 
 ATTEMPTS = 3  # on a device, before Triton is given up
@@ -75,7 +75,7 @@ def _check(variant: Variant) -> None:
             sample.tensor.shape, sample.tensor.stride(), dtype.itemsize, sample.region
         )
         assert plan is not None
-        found = launch.launch(variant, (plan,), (tensor.data_ptr(),), sample.scale)
+        found = launch.launch(Launch(variant, [plan]), (tensor.data_ptr(),), sample.scale)
         got = result.from_accumulator(transfer.to_host(found).read(), options)
         expected = result.from_accumulator(torch_kernel.reduce(sample, options).numpy(), options)
         for name, value in vars(expected).items():

@@ -53,24 +53,30 @@ def constants(variant: Variant) -> dict[str, Any]:
     }
 
 
-def launch(
-    variant: Variant,
-    plans: tuple[Plan, ...],
-    addresses: Sequence[int],
-    scale: float | Tensor | None,
-) -> Tensor:
+class Launch:
+    """Tensors of these plans, in one launch. It is made once, and launched in every step."""
+
+    def __init__(self, variant: Variant, plans: Sequence[Plan]) -> None:
+        self.variant, self.reaches = variant, tuple(plan.reach for plan in plans)
+        self.table = gpu_plan.Table(plans, variant.dtype, variant.options)
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, Any]:
+        return constants(self.variant) | COMPILER
+
+
+def launch(prepared: Launch, addresses: Sequence[int], scale: float | Tensor | None) -> Tensor:
     """Queue the reduction of the tensors at these addresses. Returns an accumulator for each."""
-    device, stream = variant.device, None
+    device, stream = prepared.variant.device, None
     # Triton launches on the current device and stream. Its interpreter has neither.
     if device.type == "cuda":
         if device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return launch(variant, plans, addresses, scale)
+                return launch(prepared, addresses, scale)
         stream = torch.cuda.current_stream(device).cuda_stream
-    first, fixed = addresses[0], constants(variant)
-    offsets = tuple([address - first for address in addresses])
-    table, n_boxes, n_parts = _table(variant, plans, offsets, stream)
-    out = torch.zeros(len(plans), fixed["WIDTH"], dtype=torch.float64, device=device)
+    first, keywords, n_parts = addresses[0], prepared.keywords, prepared.table.n_parts
+    table = _uploaded(prepared, tuple(map(first.__rsub__, addresses)), stream)
+    out = torch.zeros(len(addresses), keywords["WIDTH"], dtype=torch.float64, device=device)
     moments = out.new_empty(n_parts * gpu_plan.MOMENTS)
     scale_at, inverse = 0, 1.0
     if isinstance(scale, Tensor) and scale.device == device and scale.dtype is torch.float32:
@@ -80,7 +86,7 @@ def launch(
     elif scale is not None:
         inverse = pieces.host_inverse(float(scale))
     pointers = table.data_ptr(), out.data_ptr(), moments.data_ptr(), first, scale_at
-    _kernel()[(n_parts,)](*pointers, n_boxes, inverse, **fixed, **COMPILER)
+    _kernel()[(n_parts,)](*pointers, prepared.table.n_boxes, inverse, **keywords)
     return out
 
 
@@ -92,14 +98,10 @@ def _kernel() -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _table(
-    variant: Variant, plans: tuple[Plan, ...], offsets: tuple[int, ...], stream: int | None
-) -> tuple[Tensor, int, int]:
-    """A launch's table on the device, and its numbers of boxes and of parts.
+def _uploaded(prepared: Launch, offsets: tuple[int, ...], stream: int | None) -> Tensor:
+    """A launch's table on the device.
 
-    A job measures the same shapes at the same distances in every step, so the table is kept. Only
-    the stream that uploaded it knows that it has arrived.
+    A job's tensors often lie at the same distances in every step, so the table is kept. Only the
+    stream that uploaded it knows that it has arrived.
     """
-    numbers, n_boxes = gpu_plan.table(plans, offsets, variant.dtype, variant.options)
-    table = transfer.upload(torch.from_numpy(numbers), variant.device)
-    return table, n_boxes, sum(plan.parts for plan in plans)
+    return transfer.upload(torch.from_numpy(prepared.table.at(offsets)), prepared.variant.device)

@@ -106,18 +106,24 @@ def _constants(dtype: torch.dtype, options: StatsOptions) -> np.ndarray:
     return np.concatenate([edges, np.array(by_byte, np.int64)])
 
 
-def table(
-    plans: Sequence[Plan], offsets: Sequence[int], dtype: torch.dtype, options: StatsOptions
-) -> tuple[np.ndarray, int]:
-    """The array for tensors at these byte offsets, and the number of its boxes.
+class Table:
+    """What the kernel reads of a launch: each box's first part, the boxes, the bounds and the
+    table of bytes. Only the tensors' addresses differ from step to step."""
 
-    It holds each box's first part, then the boxes, then the bounds, then the table of bytes.
-    """
-    boxes = np.concatenate([each.boxes for each in plans])
-    parts = np.array([each.parts for each in plans], np.int64)
-    owners = np.repeat(np.arange(len(plans)), [len(each.boxes) for each in plans])
-    boxes[:, TENSOR] = owners
-    boxes[:, FIRST_PART] = (np.cumsum(parts) - parts)[owners]
-    boxes[:, OFFSET] += np.array(offsets, np.int64)[owners]
-    firsts = boxes[:, FIRST_PART] + np.concatenate([each.first_parts for each in plans])
-    return np.concatenate([firsts, boxes.ravel(), _constants(dtype, options)]), len(boxes)
+    def __init__(self, plans: Sequence[Plan], dtype: torch.dtype, options: StatsOptions) -> None:
+        boxes = np.concatenate([each.boxes for each in plans])
+        parts = np.array([each.parts for each in plans], np.int64)
+        owners = np.repeat(np.arange(len(plans)), [len(each.boxes) for each in plans])
+        boxes[:, TENSOR] = owners
+        boxes[:, FIRST_PART] = (np.cumsum(parts) - parts)[owners]
+        firsts = boxes[:, FIRST_PART] + np.concatenate([each.first_parts for each in plans])
+        self.n_boxes, self.n_parts = len(boxes), int(parts.sum())
+        self._owners = owners
+        self._numbers = np.concatenate([firsts, boxes.ravel(), _constants(dtype, options)])
+
+    def at(self, offsets: Sequence[int]) -> np.ndarray:
+        """The array for tensors at these distances, in bytes, from the first."""
+        numbers, start = self._numbers.copy(), self.n_boxes + OFFSET
+        column = numbers[start : start + self.n_boxes * FIELDS : FIELDS]
+        column += np.array(offsets, np.int64)[self._owners]
+        return numbers
