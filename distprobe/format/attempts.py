@@ -93,6 +93,8 @@ class RankRecord:
     # If the rank failed, the job's exception: its type and message, and its whole traceback.
     exception: str | None = None
     exception_traceback: str | None = None
+    # True if native code aborted the process, and this was written as it did.
+    aborted: bool = False
 
 
 _Record = TypeVar("_Record", AttemptRecord, RankRecord)

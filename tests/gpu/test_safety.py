@@ -1,6 +1,8 @@
 """On a real GPU: errors, stuck streams, host syncs, graph captures and the device budget."""
 
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import distprobe
@@ -68,8 +71,11 @@ def polling(probe):
         thread.join()
 
 
-def _fail_in_step_two(run_dir):
+def _fail_in_step_two(run_dir, nccl):
     model, optimizer = job()
+    if nccl:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1, device=DEVICE))
     inputs, outside = batch(0).to(DEVICE), torch.tensor([10**6], device=DEVICE)
     probes = {"activations": {}, "grads": {"tensors": True}}
     attach(model, optimizer, run_dir, probes, on_error="warn")
@@ -77,20 +83,27 @@ def _fail_in_step_two(run_dir):
         step(model, optimizer, inputs)
     loss = model(inputs).square().mean()
     torch.cuda.synchronize()
+    if nccl:
+        # NCCL's watchdog meets the error as it polls this collective, and aborts the process.
+        torch.cuda._sleep(10**9)
+        inputs[outside] = 0
+        dist.all_reduce(inputs, async_op=True)
+        time.sleep(80)
     inputs[outside] = 0
     loss.backward()
     optimizer.step()
     torch.cuda.synchronize()
 
 
-def test_a_device_side_assert_loses_no_row_and_keeps_the_exit_status(tmp_path):
-    code = f"import {__name__} as t; t._fail_in_step_two({str(tmp_path)!r})"
-    root = Path(__file__).parents[2]
+@pytest.mark.parametrize(("nccl", "status"), [(False, 1), (True, -signal.SIGABRT)])
+def test_a_device_side_assert_loses_no_row_and_keeps_the_exit_status(tmp_path, nccl, status):
+    code = f"import {__name__} as t; t._fail_in_step_two({str(tmp_path)!r}, {nccl})"
+    keys = {"cwd": Path(__file__).parents[2], "env": os.environ | {"NCCL_SOCKET_IFNAME": "lo"}}
     ended = subprocess.run(
-        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, timeout=120
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=180, **keys
     )
     said = ended.stderr[-4000:]
-    assert ended.returncode == 1 and "device-side assert" in ended.stderr, said
+    assert ended.returncode == status and "device-side assert" in ended.stderr, said
     assert {(row["step"], row["kind"]) for row in shards(tmp_path)} == {
         *((0, "activation"), (0, "grad"), (1, "activation"), (1, "grad"), (2, "activation"))
     }, said

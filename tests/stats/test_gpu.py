@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from distprobe import DistprobeWarning
+from distprobe.format.errors import InputError
 from distprobe.stats import Meter, Piece, Region, StatsOptions, meter, result, torch_kernel
 from distprobe.stats.gpu import check, launch
 from distprobe.stats.gpu import plan as gpu_plan
@@ -170,6 +171,35 @@ def _batches():
 
 def test_after_one_check_many_tensors_share_a_launch_within_a_memory_limit():
     assert in_triton(_batches) == ([1, 1, 9], [9], [4, 4, 1])
+
+
+def _again():
+    _skip_check()
+    x, lean = normal(96), {"histogram": False, "sketch": 0}
+    halves, square = (x[:48], x[48:]), x[:36].view(6, 6)
+    scales = [torch.tensor(n, device=DEVICE) for n in (2.0, 4.0)]
+    batches = [
+        *([Piece(half) for half in order] for order in (halves, halves[::-1])),
+        *([Piece(half, scale=scale) for half in halves] for scale in scales),
+        [Piece(half, scale=scale) for half, scale in zip(halves, scales, strict=True)],
+        *([Piece(view)] for view in (square, square.T, torch.complex(square, x[0]).conj().imag)),
+        *([Piece(x[:48], Region((96,), (((start, 48),),)))] for start in (0, 48)),
+    ]
+    for batch in batches:
+        for stats, piece in zip(_measure(batch, **lean)[0], batch, strict=True):
+            expected = torch_kernel.reduce(piece, StatsOptions(**lean)).numpy()
+            assert_same(stats, result.from_accumulator(expected, StatsOptions(**lean)))
+    measuring = Meter(StatsOptions(**lean))
+    for size in (0, 4):
+        whole = torch.ones(96, device=DEVICE)
+        measuring.add(batch := [Piece(whole[:48]), Piece(whole[48:])])
+        whole.untyped_storage().resize_(size)
+        with pytest.raises(InputError, match="has been freed"):
+            measuring.add(batch)
+
+
+def test_a_batch_like_an_earlier_one_is_read_at_its_own_addresses_strides_and_scales():
+    in_triton(_again)
 
 
 def _wrong_kernel():

@@ -13,6 +13,7 @@ from distprobe.format.remote.urls import url_of
 from distprobe.format.version import library_versions
 from distprobe.probe.errors import ErrorReporter, exception_texts
 from distprobe.probe.launch import current_launch, slurm_facts
+from distprobe.probe.output.aborting import before_abort
 from distprobe.probe.output.copies import Budget
 from distprobe.probe.output.device_budget import DeviceBudget
 from distprobe.probe.output.disk import DiskGuard
@@ -66,11 +67,18 @@ class RankOutput:
         url = url_of(folder.root)
         self._uploader = Uploader(url, folder, self.record, self.errors) if url else None
         self._forget_signal = before_termination(self._terminated)
+        self._forget_abort = self.errors.guarded("watch for an abort", before_abort)(self._aborted)
         self._forget_ray = save_between_tasks(self.writer, self.errors)
 
     def _terminated(self) -> None:
         self.record.status = "terminated"
         self.writer.close(_TERMINATION_TIMEOUT)
+        if self._uploader is not None:
+            self._uploader.close(_TERMINATION_TIMEOUT)
+
+    def _aborted(self) -> None:
+        self.record.aborted = True
+        self.writer.flush(release=True)
         if self._uploader is not None:
             self._uploader.close(_TERMINATION_TIMEOUT)
 
@@ -86,6 +94,8 @@ class RankOutput:
         if self._uploader is not None:
             self._uploader.close(_UPLOAD_TIMEOUT)
         self._forget_signal()
+        if self._forget_abort is not None:
+            self._forget_abort()
         self._forget_ray()
         if lost := self.record.rows_dropped:
             self.errors.warn("dropped in all", f"{lost} rows were dropped in all")

@@ -126,7 +126,13 @@ class Writer:
         ending = {"status": "finished" if error is None else "failed"}
         if error is not None:
             ending["exception"], ending["exception_traceback"] = exception_texts(error)
-        self._ending, self._saved = ending, (saved := threading.Event())
+        self._ending = ending
+        self.flush()
+
+    def flush(self, release: bool = False) -> None:
+        """`flush_soon`, and wait some seconds for the rows and the record to be written."""
+        self._release_wanted |= release
+        self._saved = saved = threading.Event()
         self._wake.set()
         saved.wait(_LAST_PATIENCE)
 

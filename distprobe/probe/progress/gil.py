@@ -19,6 +19,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from distprobe.probe.native import compile_function
+
 # The naps that are left are positive. At 0 the alarm is off.
 _RUNG, _CLOSED = -1, -2
 _COUNT_DOWN = f"""
@@ -56,16 +58,7 @@ _taken: set[int] = set()
 @cache
 def count_down() -> Callable[..., None]:
     """The thread's function. Compile it on the job's thread, which cannot then fork meanwhile."""
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_COUNT_DOWN), machine)
-    engine.finalize_object()
-    address = engine.get_function_address("count_down")
-    # The code is never freed, since a thread may still be in it while Python exits.
-    engine.detach()
+    address = compile_function(_COUNT_DOWN, "count_down")
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint, ctypes.c_int)(address)
 
 

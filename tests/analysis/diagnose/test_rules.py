@@ -114,6 +114,25 @@ def test_a_rank_on_another_host_is_dead_once_it_has_long_been_silent(tmp_path):
     assert found(tmp_path, rows, records=ranks) == [("missing_rank", "error", 2, (1,), "softmax")]
 
 
+@pytest.mark.parametrize(
+    ("other", "blamed"),
+    [
+        ({"status": "failed", "updated": 1}, 0),
+        ({"status": "failed", "updated": -1}, 1),
+        ({"status": "terminated", "updated": 1}, 0),
+        ({"status": "running", "updated": -1000}, 1),
+    ],
+)
+def test_an_aborted_rank_is_blamed_unless_another_failed_first_or_was_killed(
+    tmp_path, other, blamed
+):
+    ranks = records("running", "running", host="elsewhere")
+    ranks[0]["aborted"] = True
+    ranks[1] |= other | {"updated": ranks[1]["updated"] + other["updated"]}
+    (only,) = found(tmp_path, stopped(time.time(), [2, 2]), records=ranks)
+    assert (*only[:2], only[3]) == ("missing_rank", "error", (blamed,))
+
+
 @pytest.mark.parametrize("record", [None, {"status": "running"}])
 def test_a_rank_that_the_filter_left_out_is_never_missing(tmp_path, record):
     assert found(tmp_path, step(0), world_size=2, ranks="0", records={1: record}) == []

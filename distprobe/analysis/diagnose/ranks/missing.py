@@ -1,5 +1,6 @@
 """`missing_rank`: tells the rank that died or hung from the ranks that then waited for it."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,12 +28,18 @@ _STUCK = (
     "it is stuck in its data loader, in I/O or on a faulty device",
     "it took another branch than the rest, and so skipped a collective",
 )
+_ABORTED = "died in an abort"
 # What can become of a rank, and why.
 _FATES = {
     "died": (
         _KILLED,
         "it left through os._exit, and so never closed its probe",
         "gloo aborted it, because it gave a collective a smaller tensor than the others did",
+    ),
+    _ABORTED: (
+        "NCCL's watchdog ended it after a CUDA error or a timeout; its log has the reason",
+        "gloo aborted it, because it gave a collective a smaller tensor than the others did",
+        "other native code failed an assertion, or threw an exception that nothing caught",
     ),
     "hung": _STUCK,
     "hung or died": (*_STUCK, _KILLED),
@@ -87,8 +94,13 @@ def _blame(
             return behind, "ended before the others", True
     elif not reports and _stalled(ranks, limits, LEAST_STALL if broken else _LEAST_LIVE_STALL):
         return behind, "hung" if broken else "is keeping the others waiting", broken
-    if state["dead"]:
-        return state["dead"], "died", True
+    # NCCL also aborts the ranks that waited for one that was killed or has failed.
+    aborted = [each for each in state["dead"] if each.rank.record and each.rank.record.aborted]
+    if len(aborted) < len(state["dead"]):
+        return [each for each in state["dead"] if each not in aborted], "died", True
+    first_failure = min((each.heard for each in failed), default=math.inf)
+    if any(each.heard <= first_failure for each in aborted):
+        return laggards(aborted), _ABORTED, True
     if raised := [each for each in failed if each.rank.rank in dumped - waiting]:
         return laggards(raised), "failed", True
     if failed:
@@ -96,7 +108,6 @@ def _blame(
         if live and (timed_out or len(live) < len(ranks) / 2):
             return live, "hung or died", True
         # The first rank to end breaks the others' collectives, and so they fail after it.
-        first_failure = min(each.heard for each in failed)
         if earlier := [each for each in state["terminated"] if each.heard < first_failure]:
             return earlier, "was terminated", 2 * len(earlier) <= len(ranks)
         return laggards(failed), "failed", True
@@ -191,7 +202,7 @@ def _attempt(context: RuleContext, attempt: Coverage, limits: Limits) -> Iterato
         "error" if certain and not restarted else "warning",
         f"{numbered('rank', numbers)} {fate}"
         + (exception and f" with {exception}")
-        + (f", and {never_arrived(waiting)}" if lossy and waiting else "")
+        + (f", and {never_arrived(waiting)}" if waiting and (lossy or fate == _ABORTED) else "")
         + ("" if first.rank.last_step is None else f"; last seen at {first.place}"),
         raised_at,
         *places(ranks),

@@ -59,7 +59,7 @@ def _has_exited(pid: int) -> bool:
 
 
 def _is_gone(record: RankRecord, silence: float) -> bool:
-    if time.time() - record.updated > silence:
+    if record.aborted or time.time() - record.updated > silence:
         return True
     here = record.host == socket.gethostname() and record.pid > 0 and os.name == "posix"
     return here and _has_exited(record.pid)
