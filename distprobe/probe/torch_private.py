@@ -309,6 +309,14 @@ def is_prehooked(module: nn.Module) -> bool:
     return not _own_hook_ids.issuperset(getattr(module, "_forward_pre_hooks", ()))
 
 
+def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether the job has a backward hook on one of them, or on all modules."""
+    everywhere = nn.modules.module
+    if everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
+        return True
+    return any(module._backward_hooks or module._backward_pre_hooks for module in modules)
+
+
 def pre_hooks(module: nn.Module) -> list[Any]:
     return [hook for _, hook in module._forward_pre_hooks.items()]
 

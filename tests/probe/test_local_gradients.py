@@ -50,8 +50,8 @@ def scale_all(model):
             parameter.grad.data.mul_(3)
 
 
-@pytest.mark.parametrize("hook", ["gradient", "accumulated", "node"])
-def test_a_hook_on_one_parameter_may_change_the_gradients_of_all(tmp_path, hook):
+@pytest.mark.parametrize("hook", ["gradient", "accumulated", "node", "module"])
+def test_one_hook_may_change_the_gradients_of_all_parameters(tmp_path, hook):
     model = Toy()
     parameter = model.layers[0].up.weight
     node = get_gradient_edge(parameter).node
@@ -59,6 +59,7 @@ def test_a_hook_on_one_parameter_may_change_the_gradients_of_all(tmp_path, hook)
         "gradient": parameter.register_hook,
         "accumulated": parameter.register_post_accumulate_grad_hook,
         "node": node.register_hook,
+        "module": model.layers[0].register_full_backward_hook,
     }
     register[hook](lambda *_: scale_all(model))
     run(model, tmp_path)
@@ -130,11 +131,14 @@ def test_gradients_share_launches_within_the_budget_and_none_is_copied(tmp_path,
 
 
 def reduced_during_backward(model):
-    def reduce(module, *_):
+    def reduce(_):
         for parameter in model.head.parameters():
             dist.all_reduce(parameter.grad)
 
-    model.layers[0].register_full_backward_hook(reduce)
+    def ran(module, args, output):
+        output.register_hook(reduce)
+
+    model.layers[0].register_forward_hook(ran)
     return model
 
 

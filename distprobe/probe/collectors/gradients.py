@@ -84,6 +84,8 @@ class Gradients(Collector):
 
     def begin(self) -> None:
         self._unclipped, self._updated, self._queued = {}, set(), False
+        if "local_grad" in self.context.clock.kinds:
+            self._local_gradients.begin()
         if self._armed:
             self._order, self._order_known = {}, True
             # Again on every step, for parameters that were unfrozen or replaced.

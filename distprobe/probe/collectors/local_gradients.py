@@ -43,8 +43,8 @@ class LocalGradients:
 
     Autograd makes a gradient the parameter's `.grad`, unless someone else holds that tensor, and
     then it makes a copy. Holding a view avoids the copy. But a collective, or a write to `.data`,
-    changes `.grad` and leaves no trace of it. So in a job whose own code could do that during the
-    pass, the gradient itself is held.
+    changes `.grad` and leaves no trace of it. So the gradient itself is held in a job that reduces
+    by hand, or that has hooks of its own on parameters or on its modules' backward passes.
     """
 
     def __init__(self, context: Context) -> None:
@@ -59,6 +59,11 @@ class LocalGradients:
     def plan(self, models: Mapping[Weight, Model]) -> None:
         self._models, self._known = models, {}
         self._holds_views = not any(reduced_by_hand(m, weight) for weight, m in models.items())
+
+    def begin(self) -> None:
+        if self._holds_views:
+            models = self._context.catalog.models.values()
+            self._holds_views = not any(model.has_backward_hooks() for model in models)
 
     def add(self, weight: Weight, gradient: Tensor, hook: ParameterHook | None) -> None:
         """`hook` is the one that is being called with the gradient."""

@@ -96,6 +96,10 @@ class Model:
             return True
         return torch_private.structure(modules, with_tensors=not self.units) != self._structure
 
+    def has_backward_hooks(self) -> bool:
+        modules = [reference() for reference in self._walked]
+        return torch_private.has_backward_hooks(m for m in modules if m is not None)
+
     def batch_layout(self, tensor: Any) -> Layout:
         """The layout of a tensor that depends on the batch. Each data-parallel rank has its own."""
         if is_dtensor(tensor) and tensor.device_mesh.size() == self.topology.size:
