@@ -6,6 +6,7 @@ It holds them weakly. A model that the job drops leaves the catalog, and has no 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ from distprobe.probe.model.weights import Weight
 from distprobe.probe.model.wrappers import unwrap
 from distprobe.probe.settings import Settings
 from distprobe.probe.step.update import Storage, Update
+
+
+def _kinds_at(selections: Iterable[Selection], step: int, first: int | None) -> frozenset[str]:
+    return frozenset(s.kind for s in selections if s.target != "step" and s.takes_step(step, first))
 
 
 class Catalog:
@@ -54,6 +59,7 @@ class Catalog:
         self.selections = settings.selections
         # The selections that include this rank, by kind.
         self.planned: dict[str, Selection] = {}
+        self._kinds_at: Callable[[int, int | None], frozenset[str]] = partial(_kinds_at, ())
         self._shared = settings.shared
         self._once_trained: set[str] = set()
         self._models_of: Mapping[Any, frozenset[str]] = {}
@@ -160,6 +166,8 @@ class Catalog:
     def _plan(self) -> None:
         record, models = self._record, list(self.models.values())
         self.planned = {s.kind: s for s in self.selections if record.rank in s.ranks}
+        # Several parts ask about each step, and `monitor` selects many ranges of steps.
+        self._kinds_at = lru_cache(maxsize=4)(partial(_kinds_at, tuple(self.planned.values())))
         record.plan = {s.probe: s.as_json() for s in self.planned.values()}
         record.patterns = {
             text: matched or record.patterns.get(text, False)
@@ -198,9 +206,7 @@ class Catalog:
 
     def kinds_at(self, step: int) -> frozenset[str]:
         """The kinds of tensor that this step captures. A step that is only timed stays idle."""
-        tensors = (s for s in self.planned.values() if s.target != "step")
-        first = self._record.first_step
-        return frozenset(chosen.kind for chosen in tensors if chosen.takes_step(step, first))
+        return self._kinds_at(step, self._record.first_step)
 
     def selects(self, step: int) -> bool:
         """Whether the shared `steps` and `ranks` take this step on this rank."""
