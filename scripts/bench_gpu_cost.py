@@ -6,7 +6,7 @@
 `launches` trains a Llama with the 291 tensors of an 8B one, but so narrow that only the host's
 work is left. With no GPU, all runs but the kernel itself and Triton's call to the driver.
 Only so many bytes wait to share a launch, so it also counts with that limit and the model shrunk
-alike.
+alike, and with a limit of nothing.
 """
 
 import argparse
@@ -44,6 +44,12 @@ NARROW = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, 
 LIKE_8B = {"hidden_size": 16, "intermediate_size": 56, "vocab_size": 501}
 LIKE_8B |= {"num_attention_heads": 4, "num_key_value_heads": 1}
 LIKE_8B_TOKENS, SHRUNK_BY = 32, 256**2 // 2
+# The bytes that may wait in that model.
+ROOMS = {
+    "at an 8B model's sizes in bfloat16": waiting.MAX_WAITING_BYTES // SHRUNK_BY,
+    "at an 8B model's sizes in float32": waiting.MAX_WAITING_BYTES // SHRUNK_BY // 2,
+    "if no tensor can wait": 0,
+}
 
 Figure = tuple[str, float, float]  # what it is, its value, and the most that it may be
 
@@ -148,12 +154,12 @@ def launch_counts(device: str) -> Iterator[Figure]:
                 with on_one_core():
                     rounds.append((1000 * bare, 1000 * (step() - bare)))
             yield f"`{preset}`, launches a step", launches_in(step), most_launches
-        room = waiting.MAX_WAITING_BYTES // SHRUNK_BY
-        with (
-            mock.patch.object(waiting, "MAX_WAITING_BYTES", room),
-            probed(preset, device, LIKE_8B, LIKE_8B_TOKENS) as step,
-        ):
-            yield f"`{preset}`, the same at an 8B model's sizes", launches_in(step), most_launches
+        for case, room in ROOMS.items():
+            with (
+                mock.patch.object(waiting, "MAX_WAITING_BYTES", room),
+                probed(preset, device, LIKE_8B, LIKE_8B_TOKENS) as step,
+            ):
+                yield f"`{preset}`, the same {case}", launches_in(step), most_launches
         bare, added = map(statistics.median, zip(*rounds, strict=True))
         yield f"`{preset}`, ms of Python added to a step of {bare:.0f} ms", added, most_time
     twin.shutdown()
