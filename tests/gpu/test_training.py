@@ -130,7 +130,7 @@ def test_training_keeps_its_bits_and_the_rows_are_true(style, tmp_path):
         for row in rows:
             assert_describes(row, gradients[row["step"]][row["name"]])
     if style in ("float32", "bf16", "autocast", "checkpointing", "ddp", "fsdp2"):
-        # From the second step on they wait for each other. On one rank, they are the final ones.
+        # After the first steps they wait for each other. On one rank, they are the final ones.
         rows = shards(tmp_path, kind="local_grad")
         assert len(rows) == STEPS * len(weights), warned
         for row in rows:

@@ -51,7 +51,7 @@ def scale_all(model):
 
 
 @pytest.mark.parametrize("hook", ["gradient", "accumulated", "node", "module"])
-def test_one_hook_may_change_the_gradients_of_all_parameters(tmp_path, hook):
+def test_one_hook_may_change_the_gradients_of_all_parameters_on_some_steps(tmp_path, hook):
     model = Toy()
     parameter = model.layers[0].up.weight
     node = get_gradient_edge(parameter).node
@@ -61,8 +61,29 @@ def test_one_hook_may_change_the_gradients_of_all_parameters(tmp_path, hook):
         "node": node.register_hook,
         "module": model.layers[0].register_full_backward_hook,
     }
-    register[hook](lambda *_: scale_all(model))
-    run(model, tmp_path)
+    steps = []
+    register[hook](lambda *_: scale_all(model) if steps[-1] else None)
+    run(model, tmp_path, before=steps.append)
+    assert_true(tmp_path)
+
+
+@pytest.mark.parametrize("device_catches_up", [0, 1, STEPS])
+def test_the_first_step_shows_a_change_from_anywhere_else(tmp_path, device_catches_up):
+    def ran(module, args, output):
+        output.register_hook(lambda _: scale_all(model))
+
+    model = Toy()
+    model.layers[0].register_forward_hook(ran)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    with StandIn() as gpu, attach(model, optimizer, tmp_path, "local_grads"):
+        for step in range(STEPS):
+            if step == device_catches_up:
+                gpu.keep_up()
+            model(batch(step, 0)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        gpu.keep_up()
+    assert not gpu.violations, gpu.violations[0]
     assert_true(tmp_path)
 
 

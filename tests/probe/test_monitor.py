@@ -100,16 +100,22 @@ def test_the_rows_of_an_event_are_those_that_the_probes_would_have_written(tmp_p
         np.testing.assert_allclose([r["l2"] for r in found], [r["l2"] for r in expected], 1e-6)
 
 
-@pytest.mark.parametrize("since", [0, 3])
-def test_an_output_that_the_job_changes_in_place_is_never_read_changed(tmp_path, recwarn, since):
+@pytest.mark.parametrize(("since", "traced"), [(0, True), (3, True), (0, False)])
+def test_an_output_that_the_job_changes_in_place_is_never_read_changed(
+    tmp_path, recwarn, since, traced
+):
     model, sums = Toy(), [0.0] * 6
 
     def add_up(module, args, output):
         sums[step] += output.double().sum().item()
 
+    def double(module, args):
+        if step >= since:
+            (args[0] if traced else args[0].data).mul_(2)
+
     for block in model.layers:
         block.register_forward_hook(add_up)
-    model.head.register_forward_pre_hook(lambda _, args: args[0].mul_(2) if step >= since else None)
+    model.head.register_forward_pre_hook(double)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with attach(model, optimizer, tmp_path, "pulse"):
         for step in range(6):

@@ -43,15 +43,17 @@ class LocalGradients:
 
     Autograd makes a gradient the parameter's `.grad`, unless someone else holds that tensor, and
     then it makes a copy. Holding a view avoids the copy. But a collective, or a write to `.data`,
-    changes `.grad` and leaves no trace of it. So the gradient itself is held in a job that reduces
-    by hand, or that has hooks of its own on parameters or on its modules' backward passes.
+    changes `.grad` and leaves no trace of it, and the job may do so on only some steps. So the
+    gradient itself is held in a job that reduces by hand, or that has hooks of its own on
+    parameters or on its modules' backward passes.
     """
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._models: Mapping[Weight, Model] = {}
         self._known: dict[Weight, _Known] = {}
-        self._waiting = Waiting(context.rows.device_budget, self._read, self._lost)
+        budget, options = context.rows.device_budget, context.settings.stats
+        self._waiting = Waiting(budget, options, self._read, self._lost)
         self._waiting_weights: set[Weight] = set()
         self._holds_views = False
         self.flush = context.errors.guarded("capture gradients", self._waiting.flush)

@@ -56,7 +56,8 @@ class Pulse:
         self._catalog, self._clock, self._recorder = catalog, clock, recorder
         self._trained: weakref.WeakKeyDictionary[Any, _Trained] = weakref.WeakKeyDictionary()
         self._errors = errors
-        self._waiting = Waiting(recorder.budget.device, self._read_outputs, self._lost_outputs)
+        budget = recorder.budget.device
+        self._waiting = Waiting(budget, OPTIONS, self._read_outputs, self._lost_outputs)
         # The outputs that have been measured since the last sample, and whether any were lost.
         self._outputs: list[Described] = []
         self._meter = Meter(OPTIONS)

@@ -1,7 +1,8 @@
 """Keeps tensors that hooks see one by one, so that many are read in one launch.
 
 A launch for each would cost more than the reading itself. A tensor that waits could be changed in
-place, so none does until a whole step has shown that the job leaves them alone.
+place, so none does until a whole step has shown, by their values, that the job leaves them alone.
+After that only their version counters are watched.
 """
 
 import threading
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from distprobe.probe import torch_private
 from distprobe.probe.output.device_budget import DeviceBudget
+from distprobe.probe.step.trial import Trial
+from distprobe.stats import StatsOptions
 
 # The most bytes that wait at once.
 MAX_WAITING_BYTES = 128 * 10**6
@@ -27,6 +30,7 @@ class Waiting(Generic[_About]):
     def __init__(
         self,
         budget: DeviceBudget,
+        options: StatsOptions,
         read: Callable[[list[_About], list[Tensor]], None],
         lost: Callable[[int], None],
     ) -> None:
@@ -35,9 +39,11 @@ class Waiting(Generic[_About]):
         self._tensors: list[Tensor] = []
         self._marks: list[object] = []
         self._size = 0
-        # Whether tensors may wait. While it is None, they are read at once and watched as well.
+        self._trial = Trial(options)
+        # In the first step that has tensors, they are read at once and watched as well.
+        self._on_trial, self._watched = True, False
+        # Whether tensors may wait, or None until the trial has told.
         self._trusted: bool | None = None
-        self._watched = False
         # Each device has a backward thread of its own.
         self._lock = threading.RLock()
 
@@ -45,14 +51,15 @@ class Waiting(Generic[_About]):
         """Returns whether the tensor is the first to wait, so that a `flush` must follow."""
         with self._lock:
             mark = None
-            if may_wait and self._trusted is not False:
+            if may_wait and (self._trusted or self._on_trial):
                 mark = torch_private.write_mark(tensor)
             if mark is None or ((size := tensor.nbytes) > _SMALL_ON_CPU and tensor.is_cpu):
                 self.flush()
                 self._read([about], [tensor])
                 return False
-            if not self._trusted:
+            if self._on_trial:
                 self._read([about], [tensor])
+                self._trial.read(tensor)
             self._abouts.append(about)
             self._tensors.append(tensor)
             self._marks.append(mark)
@@ -68,15 +75,17 @@ class Waiting(Generic[_About]):
         with self._lock:
             abouts, tensors, marks = self._abouts, self._tensors, self._marks
             self._abouts, self._tensors, self._marks, self._size = [], [], [], 0
-            unread, self._watched = self._trusted, True
+            unread, self._watched = not self._on_trial, True
             if list(map(torch_private.write_mark, tensors)) != marks:
-                self._trusted = False
+                self._trusted = self._on_trial = False
                 if unread:
                     self._lost(len(tensors))
             elif unread:
                 self._read(abouts, tensors)
+            else:
+                self._trial.read_again(tensors)
 
     def step_ended(self) -> None:
         self.flush()
         if self._watched and self._trusted is None:
-            self._trusted = True
+            self._on_trial, self._trusted = False, self._trial.unchanged()

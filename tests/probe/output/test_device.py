@@ -86,6 +86,9 @@ def test_the_pulse_takes_four_launches_a_step_and_waits_for_nothing(gpu, tmp_pat
     scaler, norms = torch.amp.GradScaler("cpu", init_scale=64), []
     with attach(model, optimizer, tmp_path, "pulse") as probe:
         for step in range(3):
+            if step == 1:
+                # Tensors wait only once the device has told how the first step treated them.
+                gpu.run()
             before = gpu.n_launches
             scaler.scale(model(batch(step)).square().mean()).backward()
             scaler.step(optimizer)
@@ -114,6 +117,8 @@ def test_local_gradients_share_launches_and_are_read_before_the_job_reduces_them
     expected = gradients(model)
     with attach(model, optimizer, tmp_path, ["local_grads", "activation_grads"]):
         for step in range(3):
+            if step == 1:
+                gpu.run()
             optimizer.zero_grad()
             before, loss = gpu.n_launches, model(batch(0)).square().mean()
             if step == 2:
