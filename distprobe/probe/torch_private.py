@@ -77,9 +77,7 @@ class Quiet:
 
 def view_of(tensor: Tensor) -> Tensor:
     """`tensor.detach()`, unobserved. It shares the tensor's memory and its version counter."""
-    if not torch._C._len_torch_dispatch_stack():
-        return tensor.detach()
-    with _disable_current_modes():
+    with unobserved():
         return tensor.detach()
 
 

@@ -102,7 +102,7 @@ class LocalGradients:
         return unwrapped and self._models[weight].ddp is None and torch_private.node_has_hooks()
 
     def _place(self, weight: Weight, gradient: Tensor) -> Placed:
-        fsdp, known = weight.sharded_as and weight.fsdp, self._known.get(weight)
+        fsdp, known = weight.fsdp, self._known.get(weight)
         factor = fsdp.divide_factor() if isinstance(fsdp, torch_private.Fsdp2Parameter) else None
         is_plain = type(gradient) is Tensor and not gradient.is_nested
         if is_plain and known is not None and known.divide_factor == factor:

@@ -81,7 +81,7 @@ class Weight:
 
     def differentiated(self) -> Tensor | None:
         """The tensor that backward makes a gradient for: under FSDP, the unsharded one."""
-        if isinstance(self.fsdp, Fsdp1Parameter):
+        if self._flattened():
             return getattr(self.owner(), self.attribute, None)
         return self.leaf()
 

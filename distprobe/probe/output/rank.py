@@ -70,17 +70,19 @@ class RankOutput:
         self._forget_abort = self.errors.guarded("watch for an abort", before_abort)(self._aborted)
         self._forget_ray = save_between_tasks(self.writer, self.errors)
 
+    def _finish_uploads(self, timeout: float) -> None:
+        if self._uploader is not None:
+            self._uploader.close(timeout)
+
     def _terminated(self) -> None:
         self.record.status = "terminated"
         self.writer.close(_TERMINATION_TIMEOUT)
-        if self._uploader is not None:
-            self._uploader.close(_TERMINATION_TIMEOUT)
+        self._finish_uploads(_TERMINATION_TIMEOUT)
 
     def _aborted(self) -> None:
         self.record.aborted = True
         self.writer.flush(release=True)
-        if self._uploader is not None:
-            self._uploader.close(_TERMINATION_TIMEOUT)
+        self._finish_uploads(_TERMINATION_TIMEOUT)
 
     def close(self, status: str, error: BaseException | None = None) -> bool:
         """Write everything out. Returns False if the disk did not answer in time.
@@ -91,8 +93,7 @@ class RankOutput:
             self.record.exception, self.record.exception_traceback = exception_texts(error)
         self.record.status = status
         answered = self.writer.close()
-        if self._uploader is not None:
-            self._uploader.close(_UPLOAD_TIMEOUT)
+        self._finish_uploads(_UPLOAD_TIMEOUT)
         self._forget_signal()
         if self._forget_abort is not None:
             self._forget_abort()

@@ -130,8 +130,7 @@ class Recorder:
     def next_place(self, step: Step) -> int:
         """Keep a place in the step's order for an item that will be read later."""
         with self._lock:
-            step.next_seq += 1
-            return step.next_seq - 1
+            return step.places(1)[0]
 
     def add_sample(self, sample: Sample) -> None:
         """Keep places in the step's order for the sample's rows and for the pulse's own."""

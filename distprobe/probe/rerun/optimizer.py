@@ -42,9 +42,10 @@ def standard_class(optimizer: Any) -> Any:
 def _values(optimizer: Any, weight: Weight) -> dict[str, Any]:
     """This rank's part of the parameter and of its state."""
     values: dict[str, Any] = {"param": weight.value()[0].detach()}  # type: ignore[index]
-    for key, state in optimizer.state.get(weight.held(), {}).items():
+    held = weight.held()
+    for key, state in optimizer.state.get(held, {}).items():
         is_shaped = isinstance(state, Tensor) and state.ndim
-        placed = weight.place_state(state, weight.held()) if is_shaped else None
+        placed = weight.place_state(state, held) if is_shaped else None
         values[key] = state if placed is None else placed[0]
     return values
 

@@ -24,6 +24,7 @@ from distprobe.format.stalls.dumps import dumps_path
 from distprobe.format.wording import as_argument, numbered
 
 _KILLED = "it was killed: out of memory, a lost node, a crash in native code; see its log and dmesg"
+_GLOO = "gloo aborted it, because it gave a collective a smaller tensor than the others did"
 _STUCK = (
     "it is stuck in its data loader, in I/O or on a faulty device",
     "it took another branch than the rest, and so skipped a collective",
@@ -34,11 +35,11 @@ _FATES = {
     "died": (
         _KILLED,
         "it left through os._exit, and so never closed its probe",
-        "gloo aborted it, because it gave a collective a smaller tensor than the others did",
+        _GLOO,
     ),
     _ABORTED: (
         "NCCL's watchdog ended it after a CUDA error or a timeout; its log has the reason",
-        "gloo aborted it, because it gave a collective a smaller tensor than the others did",
+        _GLOO,
         "other native code failed an assertion, or threw an exception that nothing caught",
     ),
     "hung": _STUCK,
